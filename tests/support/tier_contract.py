@@ -1,0 +1,122 @@
+"""The contract that every tier passes. Subclass it, and give the subclass a `url` fixture."""
+
+import hashlib
+import mmap
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvferry.tiers.interface import ALIGNMENT
+from kvferry.tiers.settings import ConfigError
+from kvferry.tiers.url import TierUrl
+
+
+def key(number, namespace="0123456789abcdef"):
+    return f"{namespace}-{hashlib.md5(str(number).encode()).hexdigest()}"
+
+
+def buffer(num_bytes):
+    return memoryview(mmap.mmap(-1, num_bytes))
+
+
+def value(seed, num_pages=3):
+    """Returns a header page and a payload, as the worker half hands them over."""
+    parts = [buffer(ALIGNMENT), buffer(num_pages * ALIGNMENT)]
+    generator = random.Random(seed)
+    for part in parts:
+        part[:] = generator.randbytes(len(part))
+    return parts
+
+
+def read(tier, keys, num_bytes=64 * ALIGNMENT):
+    buffers = [buffer(num_bytes) for _ in keys]
+    return [bytes(b[:length]) for b, length in zip(buffers, tier.read(keys, buffers), strict=True)]
+
+
+class TierContract:
+    @pytest.fixture
+    def tier(self, url):
+        tier = TierUrl.parse(url).open()
+        yield tier
+        tier.close()
+
+    @pytest.mark.parametrize("num_pages", [1, 63, 64, 256, 2049])
+    def test_reads_back_the_bytes(self, tier, num_pages):
+        keys, values = [key(1), key(2)], [value(1, num_pages), value(2, num_pages)]
+        assert tier.write(keys, values) == [True, True]
+        assert read(tier, keys, (num_pages + 1) * ALIGNMENT) == [b"".join(v) for v in values]
+
+    def test_a_batch_mixes_hits_misses_and_lengths(self, tier):
+        tier.write([key(1), key(3)], [value(1, 1), value(3, 7)])
+        keys = [key(1), key(2), key(3), key(1)]
+        assert tier.contains(keys) == [True, False, True, True]
+        short, long = b"".join(value(1, 1)), b"".join(value(3, 7))
+        assert read(tier, keys) == [short, b"", long, short]
+
+    def test_empty_batches(self, tier):
+        assert tier.contains([]) == tier.read([], []) == tier.write([], []) == []
+        tier.delete([])
+
+    def test_a_long_lookup(self, tier):
+        tier.write([key(4321)], [value(0)])
+        assert tier.contains([key(n) for n in range(40_000)]) == [n == 4321 for n in range(40_000)]
+
+    def test_a_value_never_overruns_its_buffer(self, tier):
+        tier.write([key(1), key(2)], [value(1, 300), value(2, 1)])
+        memory, other = buffer(400 * ALIGNMENT), buffer(2 * ALIGNMENT)
+        assert tier.read([key(1), key(2)], [memory[: 2 * ALIGNMENT], other]) == [0, 2 * ALIGNMENT]
+        assert not any(memory[2 * ALIGNMENT :])
+        assert other == b"".join(value(2, 1))
+
+    def test_keeps_no_reference_to_the_buffers(self, tier):
+        parts = value(1)
+        tier.write([key(1)], [parts])
+        parts[1][:] = bytes(len(parts[1]))
+        assert read(tier, [key(1)]) == [b"".join(value(1))]
+
+    def test_a_deleted_key_misses_and_can_be_written_again(self, tier):
+        tier.write([key(1), key(2)], [value(1), value(2)])
+        tier.delete([key(1), key(9)])
+        assert tier.contains([key(1), key(2)]) == [False, True]
+        assert read(tier, [key(1)]) == [b""]
+        tier.write([key(1)], [value(7)])
+        assert read(tier, [key(1)]) == [b"".join(value(7))]
+
+    def test_namespaces_share_nothing(self, tier):
+        tier.write([key(1)], [value(1)])
+        assert tier.contains([key(1, namespace="f" * 16)]) == [False]
+
+    def test_another_user_of_the_url_sees_the_values(self, tier, url):
+        other = TierUrl.parse(url).open()
+        tier.write([key(1)], [value(1)])
+        tier.close()
+        assert other.contains([key(1)]) == [True]
+        assert read(other, [key(1)]) == [b"".join(value(1))]
+        other.close()
+
+    def test_racing_writers_of_one_key_never_show_a_mixture(self, tier):
+        values = [value(seed, 300) for seed in range(4)]
+        allowed = {b"", *(b"".join(parts) for parts in values)}
+
+        def race(parts):
+            for number in range(8):
+                tier.write([key(number)], [parts])
+                assert set(read(tier, [key(number), key(number + 1)], 301 * ALIGNMENT)) <= allowed
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(race, values))
+        assert all(read(tier, [key(number) for number in range(8)], 301 * ALIGNMENT))
+
+    def test_an_unknown_option_is_refused_by_name(self, url):
+        with pytest.raises(ConfigError, match="colour"):
+            TierUrl.parse(f"{url}{'&' if '?' in url else '?'}colour=red").open()
+
+    def test_closing_twice_leaves_no_thread(self, url):
+        before = set(threading.enumerate())
+        tier = TierUrl.parse(url).open()
+        tier.write([key(1)], [value(1)])
+        tier.close()
+        tier.close()
+        assert set(threading.enumerate()) <= before

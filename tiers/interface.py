@@ -1,0 +1,68 @@
+"""What every tier implements: a batched store of opaque values under short text keys.
+
+A tier may lose any value at any time, and need not detect damage: the chunk format does that.
+Its methods are called from several threads at once, and from several processes that opened
+the same URL, but never from the engine's own thread. They should spend their time in few, large
+calls that release the GIL. An exception from any of them counts as an outage; the same object is
+called again later, and must then reconnect unaided.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from kvferry.tiers.url import TierUrl
+
+ALIGNMENT = 4096
+"""Every buffer that a tier is given starts at, and is as long as, a multiple of this."""
+
+KEY_PATTERN = r"[0-9a-f]{16}-[0-9a-f]{32}"
+"""A key: the namespace, which stands for one fingerprint, then the digest of one rank's chunk."""
+
+Value = Sequence[memoryview]
+"""The parts of one value. It is stored, and read back, as their concatenation."""
+
+
+class Tier(ABC):
+    host_local: ClassVar[bool] = False
+    """Whether only processes on one host see the same values."""
+
+    @abstractmethod
+    def __init__(self, url: "TierUrl") -> None:
+        """Checks the URL, and tries the backend for a few seconds at most.
+
+        Raises ConfigError for what waiting cannot cure, such as a bad option or a refused
+        password. A backend that is merely down is no error here.
+        """
+
+    @abstractmethod
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        """Says which keys are stored, and marks those as just used.
+
+        Keys come in prompt order, so a tier that evicts should let later ones go first.
+        """
+
+    @abstractmethod
+    def read(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int]:
+        """Reads each value into the start of its buffer, and returns the lengths.
+
+        The length is 0 for a value that is missing, incomplete or longer than its buffer.
+        Nothing may write to a buffer once the call has returned or raised.
+        """
+
+    @abstractmethod
+    def write(self, keys: Sequence[str], values: Sequence[Value]) -> list[bool]:
+        """Stores the values, and says which are now stored. False means that there was no room.
+
+        A value becomes visible whole or not at all. Where the key exists, either value may stay.
+        The buffers are reused once the call ends.
+        """
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Removes the keys that exist."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Releases threads, files and sockets. Calling it again does nothing."""
