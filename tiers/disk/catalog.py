@@ -1,0 +1,156 @@
+"""The SQLite index of a disk tier's chunks: which exist, their total, and their last use.
+
+- It can always be rebuilt from the files, so it is never synced. It is trusted only during the
+  boot that built it, because a power cut may have torn it.
+- It changes only under the directory's lock.
+- It uses a rollback journal. A write-ahead log has no size bound while a reader stalls, and its
+  memory-mapped index kills every user with SIGBUS if something truncates it.
+- Rows travel as one JSON text per statement, since each SQLite step gives up the GIL.
+"""
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+from kvferry.tiers.disk.files import KEY, opened
+
+Row = tuple[str, int, int]
+"""A key, the length of its file, and the time of its last use in nanoseconds."""
+
+_SCHEMA = """
+CREATE TABLE chunks (key TEXT PRIMARY KEY, length INTEGER, used_ns INTEGER) WITHOUT ROWID;
+CREATE INDEX eviction_order ON chunks (used_ns);
+CREATE TABLE summary (boot_id TEXT, num_chunks INTEGER, num_bytes INTEGER);
+CREATE TRIGGER added AFTER INSERT ON chunks BEGIN
+    UPDATE summary SET num_chunks = num_chunks + 1, num_bytes = num_bytes + new.length; END;
+CREATE TRIGGER removed AFTER DELETE ON chunks BEGIN
+    UPDATE summary SET num_chunks = num_chunks - 1, num_bytes = num_bytes - old.length; END;
+CREATE TRIGGER replaced AFTER UPDATE OF length ON chunks BEGIN
+    UPDATE summary SET num_bytes = num_bytes + new.length - old.length; END;
+"""
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+_NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_NOMEM")
+
+
+def is_damage(error: sqlite3.DatabaseError) -> bool:
+    return not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
+
+
+class Catalog:
+    """A connection that lasts for one hold of the lock, so that it never outlives its file."""
+
+    def __init__(self, path: Path, timeout_s: float) -> None:
+        if not path.exists():
+            # SQLite would make it readable by all. The journal inherits this mode.
+            with opened(path, os.O_WRONLY | os.O_CREAT):
+                pass
+        self._db = sqlite3.connect(path, timeout=timeout_s, isolation_level=None)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def check(self) -> None:
+        """Readies the connection, and raises if the catalog must be rebuilt."""
+        self._configure()
+        if self._db.execute("SELECT boot_id FROM summary").fetchall() != [(_BOOT_ID,)]:
+            raise sqlite3.DatabaseError("the catalog is from an earlier boot")
+
+    def build(self, rows: Iterable[Row]) -> None:
+        """Fills an empty file in one transaction, so that nobody sees half a catalog."""
+        self._configure()
+        self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA}")
+        self._db.execute("INSERT INTO summary VALUES (?, 0, 0)", [_BOOT_ID])
+        remaining = iter(rows)
+        while batch := list(islice(remaining, 2048)):
+            self.add(batch)
+        self._db.execute("COMMIT")
+
+    def add(self, rows: Sequence[Row]) -> None:
+        self._db.execute(
+            """INSERT INTO chunks
+            SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+                json_extract(value, '$[2]') FROM json_each(?) WHERE true
+            ON CONFLICT (key) DO UPDATE
+            SET length = excluded.length, used_ns = max(used_ns, excluded.used_ns)""",
+            [json.dumps(rows)],
+        )
+
+    def mark_used(self, used_ns: dict[str, int]) -> None:
+        self._db.execute(
+            """INSERT INTO chunks SELECT chunks.key, length, value
+            FROM json_each(?) AS uses CROSS JOIN chunks USING (key) WHERE value > used_ns
+            ON CONFLICT (key) DO UPDATE SET used_ns = excluded.used_ns""",
+            [json.dumps(used_ns)],
+        )
+
+    def remove(self, keys: Sequence[str]) -> None:
+        self._db.execute(
+            "DELETE FROM chunks WHERE key IN (SELECT value FROM json_each(?))", [json.dumps(keys)]
+        )
+
+    def totals(self) -> tuple[int, int]:
+        """Returns the number of chunks, and their bytes."""
+        [totals] = self._db.execute("SELECT num_chunks, num_bytes FROM summary")
+        return int(totals[0]), int(totals[1])
+
+    def victims(self, count: int, skip: int) -> list[tuple[str, int]]:
+        """Returns keys and lengths in the order of eviction."""
+        [[text]] = self._db.execute(
+            """SELECT json_group_array(json_array(used_ns, key, length))
+            FROM (SELECT * FROM chunks ORDER BY used_ns LIMIT ? OFFSET ?)""",
+            [count, skip],
+        )
+        rows = json.loads(text)
+        if any(
+            list(map(type, row)) != [int, str, int] or not KEY.fullmatch(row[1]) for row in rows
+        ):
+            raise sqlite3.DatabaseError("the catalog holds a malformed row")
+        return [(key, length) for _, key, length in sorted(rows)]
+
+    def _configure(self) -> None:
+        # Without spills, readers are shut out only while a commit copies its pages.
+        self._db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF")
+
+
+class CatalogReader:
+    """Looks keys up without the directory's lock, and follows the catalog across rebuilds."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._db: sqlite3.Connection | None = None
+        self._inode = 0
+
+    def find(self, keys: Sequence[str]) -> set[str] | None:
+        """Returns the keys that have rows, or None if the catalog cannot tell right now."""
+        with self._lock:
+            try:
+                inode = os.stat(self._path).st_ino
+                if self._db is None or inode != self._inode:
+                    self._disconnect()
+                    # Read-only, or it could take a successor's journal for its own and undo it.
+                    uri = f"{self._path.as_uri()}?mode=ro"
+                    self._db = sqlite3.connect(uri, 0.002, uri=True, check_same_thread=False)
+                    self._inode = inode
+                [[found]] = self._db.execute(
+                    """SELECT group_concat(value) FROM json_each(?)
+                    WHERE EXISTS (SELECT 1 FROM chunks WHERE chunks.key = value)""",
+                    [json.dumps(list(keys))],
+                )
+            except (FileNotFoundError, sqlite3.DatabaseError):
+                self._disconnect()
+                return None
+        return set(found.split(",")) if found else set()
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None

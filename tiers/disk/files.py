@@ -1,0 +1,171 @@
+"""The files of a disk tier, and the locks on them. docs/disk.md describes the layout.
+
+- A file in `chunks/` arrived whole, by rename, and is never written again.
+- Every chunk comes and goes through `transit/`, so what a killed process left undone is there.
+- Whoever reads or writes a file holds a shared flock on it, which the kernel drops at death.
+- Files enter `transit/` and `chunks/` only under `Files.locked`.
+- Only names that kvferry gives are ever counted or removed.
+"""
+
+import errno
+import fcntl
+import mmap
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from kvferry.tiers.interface import ALIGNMENT, KEY_PATTERN
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+KEY = re.compile(KEY_PATTERN)
+_IN_TRANSIT = re.compile(rf"({KEY_PATTERN})\.[0-9a-f]{{16}}")
+
+
+class Files:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.chunks = root / "chunks"
+        self.transit = root / "transit"
+        self.catalog = root / "catalog.db"
+        self._direct_flag = 0
+
+    def make_directories(self) -> None:
+        # mkdir(parents=True) would leave the parents open to everyone.
+        for directory in (*reversed(self.root.parents), self.root):
+            if not directory.is_dir():
+                directory.mkdir(0o700, exist_ok=True)
+        if (owner := self.root.stat().st_uid) != os.geteuid():
+            raise PermissionError(errno.EPERM, f"It belongs to user {owner}", str(self.root))
+        self.chunks.mkdir(0o700, exist_ok=True)
+        self.transit.mkdir(0o700, exist_ok=True)
+
+    def probe_direct_io(self) -> None:
+        """Writes a page, since some file systems accept O_DIRECT and then refuse the transfer."""
+        path = self._new_transit_path(f"{0:016}-{0:032}")
+        try:
+            with opened(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT) as fd:
+                os.write(fd, mmap.mmap(-1, ALIGNMENT))
+            self._direct_flag = os.O_DIRECT
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        finally:
+            path.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self, timeout_s: float) -> Iterator[None]:
+        """Excludes every other thread and process that would change the directory."""
+        if not (self.chunks.is_dir() and self.transit.is_dir()):
+            self.make_directories()
+        deadline = time.monotonic() + timeout_s
+        with opened(self.root, os.O_RDONLY) as fd:
+            # A blocking flock would wait for ever on a stopped process.
+            while not _try_lock(fd, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{self.root} stayed locked for {timeout_s} s")
+                time.sleep(0.001)
+            try:
+                yield
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+
+    def path(self, key: str) -> str:
+        if not KEY.fullmatch(key):
+            raise ValueError(f"{key!r} is not a chunk's key")
+        return f"{self.chunks}/{key}"
+
+    def length(self, key: str) -> int:
+        """Returns 0 for a missing chunk."""
+        try:
+            return os.stat(self.path(key)).st_size
+        except FileNotFoundError:
+            return 0
+
+    def scan(self) -> Iterator[tuple[str, os.stat_result]]:
+        with os.scandir(self.chunks) as entries:
+            for entry in entries:
+                if KEY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        yield entry.name, entry.stat()
+
+    def read(self, key: str, buffer: memoryview) -> int | None:
+        """Returns the length, None for a missing chunk, or 0 for a plainly damaged one."""
+        try:
+            with opened(self.path(key), os.O_RDONLY | self._direct_flag) as fd:
+                # If eviction has just chosen this file, the open descriptor still reads it.
+                _try_lock(fd, fcntl.LOCK_SH)
+                length = os.fstat(fd).st_size
+                if length % ALIGNMENT or length > len(buffer):
+                    return 0
+                return length if os.readv(fd, [buffer[:length]]) == length else 0
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            # One bad sector should cost one chunk. On a dead disk, removing it fails too.
+            if error.errno != errno.EIO:
+                raise
+            return 0
+
+    def create(self, key: str, length: int, stack: ExitStack) -> tuple[Path, int]:
+        """Reserves room as a file in transit, which counts as in use until `stack` closes."""
+        path = self._new_transit_path(key)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | self._direct_flag
+        fd = stack.enter_context(opened(path, flags))
+        stack.callback(path.unlink, missing_ok=True)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        os.ftruncate(fd, length)
+        return path, fd
+
+    def retire(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.rename(self.path(key), self._new_transit_path(key))
+
+    def in_transit(self) -> Iterator[tuple[str, Path, int]]:
+        """Yields the key, path and length of each file in transit."""
+        for path in self.transit.iterdir():
+            if match := _IN_TRANSIT.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    yield match[1], path, path.stat().st_size
+
+    def recorded_size(self) -> int | None:
+        try:
+            return int((self.root / "size").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def record_size(self, num_bytes: int) -> None:
+        # Overwriting a fixed width in place survives both a kill and a full disk.
+        with opened(self.root / "size", os.O_WRONLY | os.O_CREAT) as fd:
+            os.ftruncate(fd, os.write(fd, b"%20d\n" % num_bytes))
+
+    def _new_transit_path(self, key: str) -> Path:
+        return self.transit / f"{key}.{secrets.token_hex(8)}"
+
+
+def in_use(path: Path | str) -> bool:
+    try:
+        with opened(path, os.O_RDONLY) as fd:
+            return not _try_lock(fd, fcntl.LOCK_EX)
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def opened(path: Path | str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _try_lock(fd: int, mode: int) -> bool:
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
