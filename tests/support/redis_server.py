@@ -91,3 +91,42 @@ class RedisServer:
 
     def __exit__(self, *_):
         self.close()
+
+
+class RedisCluster:
+    """Three primaries that share the slots evenly. `url` names the first."""
+
+    def __init__(self, *arguments, program="redis-server"):
+        self._arguments, self._program = arguments, program
+        self.nodes = []
+
+    def add_node(self):
+        """Starts a node that has no slots, and waits until all nodes know each other."""
+        cluster = "--cluster-enabled yes --cluster-port {spare_port} --cluster-node-timeout 1000"
+        node = RedisServer(*cluster.split(), *self._arguments, program=self._program)
+        self.nodes.append(node)
+        self.command(node, "SET-CONFIG-EPOCH", len(self.nodes))
+        for other in self.nodes[:-1]:
+            self.command(node, "MEET", "127.0.0.1", other.port, other.spare_port)
+        node_id = self.command(node, "MYID")
+        wait_until(lambda: all(node_id in self.command(other, "NODES") for other in self.nodes))
+        return node
+
+    @staticmethod
+    def command(node, *words):
+        with node.client() as client:
+            return client.execute_command("CLUSTER", *words)
+
+    def __enter__(self):
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            for first, last in ((0, 5460), (5461, 10922), (10923, 16383)):
+                self.command(self.add_node(), "ADDSLOTSRANGE", first, last)
+            wait_until(lambda: all(b"state:ok" in self.command(n, "INFO") for n in self.nodes))
+            on_failure.pop_all()
+        self.url = self.nodes[0].url
+        return self
+
+    def __exit__(self, *_):
+        for node in self.nodes:
+            node.close()

@@ -1,0 +1,345 @@
+"""Real servers that die, freeze, fill up, evict, reshard and fail over."""
+
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from redis.crc import key_slot
+
+from kvferry.tiers.redis import room
+from kvferry.tiers.redis.nodes import Nodes
+from kvferry.tiers.url import TierUrl
+from support.redis_server import RedisCluster, RedisServer, wait_until
+from support.tier_contract import key, read, value
+
+MIB = 1 << 20
+BIG = value(0, 511)  # 2 MiB, in five pieces.
+BIG_BYTES = b"".join(BIG)
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+def open_tier(server, query=""):
+    return TierUrl.parse(f"{server.url}?{query}").open()
+
+
+def name(number):
+    return b"kvferry:v1:{%b}" % key(number).encode()
+
+
+def store(tier, *numbers):
+    return tier.write([key(n) for n in numbers], [BIG] * len(numbers))
+
+
+def load(tier, *numbers):
+    """Says which values load. None may load wrong."""
+    found = read(tier, [key(n) for n in numbers], len(BIG_BYTES))
+    assert all(each in (b"", BIG_BYTES) for each in found)
+    return [bool(each) for each in found]
+
+
+def store_from_engines(server, query="", num_engines=8, num_each=8):
+    tiers = [open_tier(server, query) for _ in range(num_engines)]
+    start = threading.Barrier(num_engines)
+
+    def engine(index):
+        start.wait()
+        return sum(sum(store(tiers[index], (index, n), (n, index, 0))) for n in range(num_each))
+
+    with ThreadPoolExecutor(num_engines) as pool:
+        return sum(pool.map(engine, range(num_engines)))
+
+
+def interrupt(monkeypatch, is_next, action):
+    """Runs `action` once, just before the first command that `is_next` picks."""
+    run = Nodes.run
+
+    def run_in_two_halves(self, commands, **options):
+        for index, command in enumerate(commands):
+            if is_next(command):
+                monkeypatch.setattr(Nodes, "run", run)
+                replies = run(self, commands[:index], **options)
+                action()
+                return replies + run(self, commands[index:], **options)
+        return run(self, commands, **options)
+
+    monkeypatch.setattr(Nodes, "run", run_in_two_halves)
+
+
+def is_third_piece(command):
+    return command.words[-1].endswith(b":2")
+
+
+def eventually(call):
+    def succeeds():
+        with suppress(ConnectionError):
+            return all(call())
+
+    wait_until(succeeds)
+
+
+def test_the_v1_layout_stays_readable(server):
+    fields = {
+        "0": struct.pack("<Q", 2 * MIB) + b"0123456789abcdef" + BIG_BYTES[:524_224],
+        **{f"0123456789abcdef:{n}": BIG_BYTES[n * 524_224 :][:524_224] for n in range(1, 5)},
+    }
+    server.client().hset(name(1), mapping=fields)
+    assert load(open_tier(server), 1) == [True]
+
+
+def test_every_key_has_the_prefix_and_a_ttl_that_a_hit_renews(server):
+    tier, client = open_tier(server, "ttl_s=500&size=1GB"), server.client()
+    tier.write([key(1), key(2)], [BIG, value(2)])
+    keys = client.keys()
+    assert sorted(keys) == sorted([name(1), name(2), b"kvferry:v1:{room}:ledger"])
+    assert all(490 < client.ttl(each) <= 560 for each in keys)
+    for each in keys:
+        client.expire(each, 10)
+    assert tier.contains([key(1), key(2)]) == [True, True]
+    assert all(client.ttl(each) > 490 for each in keys)
+
+
+def test_down_at_start_up_then_restarted_twice(server):
+    server.kill()
+    tier = open_tier(server)
+    for _ in range(2):
+        for call in (store, load, lambda tier, n: tier.contains([key(n)])):
+            with pytest.raises(ConnectionError):
+                call(tier, 1)
+        server.restart()
+        assert load(tier, 1) + store(tier, 1) + load(tier, 1) == [False, True, True]
+        server.kill()
+
+
+@pytest.mark.parametrize("call", [store, load])
+@pytest.mark.parametrize(("fault", "cure"), [("freeze", "thaw"), ("kill", "restart")])
+def test_a_fault_within_a_value_raises_and_leaves_no_stale_reply(
+    server, monkeypatch, call, fault, cure
+):
+    tier = open_tier(server, "timeout_s=0.3")
+    if call is load:
+        store(tier, 1)
+    interrupt(monkeypatch, is_third_piece, getattr(server, fault))
+    with pytest.raises(ConnectionError):
+        call(tier, 1)
+    getattr(server, cure)()
+    assert tier.contains([key(2)]) == [False]
+    assert store(tier, 1) + load(tier, 1) == [True, True]
+
+
+@pytest.mark.slow
+def test_restarts_under_traffic_give_only_misses_and_errors(server):
+    tier, stop, hits = open_tier(server), threading.Event(), []
+
+    def traffic(number):
+        while not stop.is_set():
+            with suppress(ConnectionError):
+                tier.delete([key(number)])
+                store(tier, number)
+                hits.extend(filter(None, load(tier, 0, 1)))
+
+    with ThreadPoolExecutor(4) as pool:
+        threads = [pool.submit(traffic, n % 2) for n in range(4)]
+        try:
+            for _ in range(5):
+                server.restart()
+                hits.clear()
+                wait_until(lambda: len(hits) > 20)
+        finally:
+            stop.set()
+    assert [thread.result() for thread in threads] == [None] * 4
+
+
+def test_a_demoted_primary_is_an_outage(server):
+    tier = open_tier(server)
+    with RedisServer() as primary:
+        server.client().replicaof("127.0.0.1", primary.port)
+        with pytest.raises(ConnectionError, match="READONLY"):
+            store(tier, 1)
+        server.client().replicaof("NO", "ONE")
+    assert store(tier, 1) == [True]
+
+
+@pytest.mark.parametrize("field", range(5))
+@pytest.mark.parametrize("damage", [None, b"", b"short", bytes(MIB)], ids=lambda d: len(d or ""))
+def test_a_lost_or_resized_piece_is_a_miss_that_heals(server, field, damage):
+    tier, client = open_tier(server), server.client()
+    store(tier, 1, 2)
+    victim = sorted(client.hkeys(name(1)), key=lambda f: f[-1])[field]
+    client.hdel(name(1), victim) if damage is None else client.hset(name(1), victim, damage)
+    assert load(tier, 1, 2) == [False, True]
+    assert tier.contains([key(1)]) == [False]
+    assert store(tier, 1) + load(tier, 1) == [True, True]
+
+
+def test_a_key_of_another_type_is_a_miss_that_heals(server):
+    tier = open_tier(server)
+    server.client().set(name(1), "text")
+    assert load(tier, 1) + store(tier, 1) + load(tier, 1) == [False, True, True]
+
+
+def test_a_value_replaced_during_a_read_is_no_mixture(server, monkeypatch):
+    tier = open_tier(server)
+    store(tier, 1)
+
+    def replace():
+        tier.delete([key(1)])
+        tier.write([key(1)], [value(9, 511)])
+
+    interrupt(monkeypatch, is_third_piece, replace)
+    assert load(tier, 1) == [False]
+
+
+def test_a_value_evicted_during_its_write_is_not_published(server, monkeypatch):
+    tier, client = open_tier(server), server.client()
+    interrupt(monkeypatch, is_third_piece, client.flushall)
+    assert store(tier, 1) == [False]
+    assert client.keys() == []
+
+
+def test_a_writer_that_dies_shows_nothing_and_its_leavings_expire(server, monkeypatch):
+    tier, client = open_tier(server), server.client()
+    interrupt(monkeypatch, is_third_piece, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        store(tier, 1)
+    assert tier.contains([key(1)]) == [False]
+    assert [0 < client.ttl(each) <= 60 for each in client.keys()] == [True, True]
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-ttl"])
+def test_engines_together_stop_short_of_maxmemory(policy):
+    with RedisServer("--maxmemory", 64 * MIB, "--maxmemory-policy", policy) as server:
+        client = server.client()
+        client.set("theirs", bytes(8 * MIB), ex=100)
+        assert store_from_engines(server) >= 4
+        assert client.info("memory")["used_memory"] < 56 * MIB
+        assert client.info("stats")["evicted_keys"] == 0
+        assert "errorstat_OOM" not in client.info("errorstats")
+        assert client.set("more", bytes(4 * MIB))
+
+
+@pytest.mark.parametrize(("maxmemory", "query"), [(10 * MIB, ""), (0, "size=5MiB")])
+def test_a_write_in_flight_counts_against_other_engines(monkeypatch, maxmemory, query):
+    with RedisServer("--maxmemory", maxmemory) as server:
+        first, second, stored = open_tier(server, query), open_tier(server, query), []
+        interrupt(monkeypatch, lambda c: c.payload, lambda: stored.extend(store(second, 3, 4)))
+        assert store(first, 1, 2) == [True, True]
+        assert stored[-1] is False
+        assert sum(stored) <= bool(maxmemory)
+
+
+def test_a_dead_writers_claim_lapses():
+    with RedisServer("--maxmemory", 64 * MIB) as server:
+        tier, client = open_tier(server), server.client()
+        for age_s, has_room in ((-30, False), (30, True)):
+            claim = f"{client.time()[0] - age_s} {64 * MIB} 127.0.0.1:{server.port}"
+            client.hset("kvferry:v1:{room}:claims", "token", claim)
+            assert store(tier, 1) == [has_room]
+
+
+def test_without_any_limit_stores_stop_at_the_default(server, monkeypatch, caplog):
+    monkeypatch.setattr(room, "DEFAULT_LIMIT_BYTES", 8 * MIB)
+    assert store(open_tier(server), *range(5)) == [True, True, True, False, False]
+    assert "no maxmemory" in caplog.text
+    assert store(open_tier(server, "size=1GB"), 3, 4) == [True, True]
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru", "allkeys-lfu"])
+def test_a_server_that_evicts_keeps_taking_values(policy):
+    with RedisServer("--maxmemory", 32 * MIB, "--maxmemory-policy", policy) as server:
+        tier, numbers = open_tier(server), range(60)
+        assert sum(sum(store(tier, n)) for n in numbers) > 20
+        assert server.client().info("stats")["evicted_keys"] > 0
+        loaded = load(tier, *numbers)
+        assert any(loaded)
+        assert all(loaded[n] for n in numbers if tier.contains([key(n)]) == [True])
+        assert tier.write([key(-1)], [BIG * 16]) == [False]
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])
+def test_a_server_that_others_filled_is_no_outage(server, policy):
+    client = server.client()
+    client.set("theirs", bytes(16 * MIB))
+    client.config_set("maxmemory", 8 * MIB, "maxmemory-policy", policy)
+    tier = open_tier(server, "size=1GB")
+    assert store(tier, 1) + load(tier, 1) + tier.contains([key(1)]) == [False] * 3
+
+
+def test_engines_together_fill_size_exactly_whatever_others_store(server):
+    server.client().set("theirs", bytes(30 * MIB))
+    assert store_from_engines(server, "size=21MiB") == 10
+
+
+def test_size_is_regained_from_deleted_and_expired_values(server):
+    tier = open_tier(server, "size=4MiB")
+    assert store(tier, 1, 2, 3) == [True, True, False]
+    assert store(tier, 3, 1) == [False, True]
+    tier.delete([key(1)])
+    assert store(tier, 3, 4) == [True, False]
+    server.client().pexpire(name(2), 0)
+    assert store(tier, 4, 5) == [True, False]
+
+
+def test_a_long_ledger_is_checked_to_its_end(server):
+    tier, page = open_tier(server, f"size={2000 * 4096}"), value(0)[:1]
+    assert all(tier.write([key(n) for n in range(2000)], [page] * 2000))
+    tier.delete([key(n) for n in range(0, 2000, 100)])
+    assert sum(tier.write([key(-n)], [page])[0] for n in range(1, 40)) == 20
+
+
+@pytest.mark.slow
+def test_each_cluster_node_stops_short_of_its_own_maxmemory():
+    with RedisCluster("--maxmemory", 64 * MIB) as cluster:
+        cluster.nodes[1].client().config_set("maxmemory", 24 * MIB)
+        assert store_from_engines(cluster, num_engines=4, num_each=16) > 30
+        for node in cluster.nodes:
+            memory = node.client().info("memory")
+            assert 0.4 < memory["used_memory"] / memory["maxmemory"] < 0.9
+            assert "errorstat_OOM" not in node.client().info("errorstats")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("endpoint", ["ip", "unknown-endpoint"])
+def test_values_hit_throughout_a_reshard(endpoint):
+    with RedisCluster("--cluster-preferred-endpoint-type", endpoint) as cluster:
+        tier, command = open_tier(cluster), cluster.command
+        assert all(store(tier, *range(8)))
+        source = next(n for n in cluster.nodes if n.client().keys(name(0)))
+        target, slot = cluster.add_node(), key_slot(name(0))
+        wait_until(lambda: b"state:ok" in command(target, "INFO"))
+        command(target, "SETSLOT", slot, "IMPORTING", command(source, "MYID"))
+        command(source, "SETSLOT", slot, "MIGRATING", command(target, "MYID"))
+        assert all(load(tier, *range(8)))
+        source.client().migrate("127.0.0.1", target.port, name(0), 0, 5000)
+        assert all(load(tier, *range(8)) + tier.contains([key(0)]))
+        for node in (target, source):
+            command(node, "SETSLOT", slot, "NODE", command(target, "MYID"))
+        assert all(load(tier, *range(8)))
+        tier.delete([key(0)])
+        assert target.client().dbsize() == 0
+        eventually(lambda: store(tier, 0))
+        assert target.client().dbsize() == 1
+
+
+@pytest.mark.slow
+def test_a_failover_of_the_node_in_the_url_keeps_the_values():
+    with RedisCluster("--repl-diskless-sync-delay", 0) as cluster:
+        seed, replica = cluster.nodes[0], cluster.add_node()
+        seed_id = cluster.command(seed, "MYID")
+        wait_until(lambda: seed_id in cluster.command(replica, "NODES"))
+        cluster.command(replica, "REPLICATE", seed_id)
+        wait_until(lambda: replica.client().info("replication").get("master_link_status") == "up")
+        tier = open_tier(cluster)
+        assert all(store(tier, *range(12)))
+        wait_until(lambda: 0 < seed.client().dbsize() == replica.client().dbsize())
+        seed.kill()
+        with pytest.raises(ConnectionError):
+            load(tier, *range(12))
+        eventually(lambda: load(tier, *range(12)))
+        assert all(store(tier, *range(12, 24)))

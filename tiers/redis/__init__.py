@@ -1,0 +1,1 @@
+"""The tier for Redis and Valkey, standalone or Cluster."""

@@ -1,0 +1,133 @@
+"""Decides which values may be stored, so that kvferry never fills a server.
+
+- A writer records a claim, then reads the node's memory, and drops the claim when its write ends.
+  So of two writers, the later sees the other's bytes as a claim, as used memory, or as both.
+- A claim lapses after LEASE_S, in case its writer died.
+- With `size`, the ledger charges a key before it is written. It is refunded only when the key is
+  gone and its claim is over, and is checked for such keys only when it is full.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from kvferry.tiers.redis.nodes import Nodes
+from kvferry.tiers.redis.options import Options
+from kvferry.tiers.redis.pipeline import Command
+from kvferry.tiers.redis.replies import Reply
+
+LEASE_S = 60
+DEFAULT_LIMIT_BYTES = 1 << 30
+_SHARE = 0.75  # The rest is for other clients, connection buffers and the allocator's rounding.
+
+# KEYS[1] maps a token to "lapse bytes node". KEYS[2] maps a key to "bytes token".
+_CLAIM = b"""
+local token, node, bytes, lease = unpack(ARGV)
+local now, others = tonumber(redis.call('TIME')[1]), 0
+local claims = redis.call('HGETALL', KEYS[1])
+for i = 1, #claims, 2 do
+  local lapse, claimed, where = claims[i + 1]:match('(%d+) (%d+) (.*)')
+  if tonumber(lapse) < now then redis.call('HDEL', KEYS[1], claims[i])
+  elseif where == node then others = others + claimed end
+end
+if redis.pcall('HSET', KEYS[1], token, (now + lease) .. ' ' .. bytes .. ' ' .. node) ~= 1 then
+  return false
+end
+redis.call('EXPIRE', KEYS[1], lease)
+return others
+"""
+_CHARGE = b"""
+local token, size, ttl = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local total, count = redis.pcall('HINCRBY', KEYS[2], 'total', 0), 0
+if type(total) ~= 'number' then return 0 end
+for i = 4, #ARGV, 2 do
+  local extra = ARGV[i + 1] - (redis.call('HGET', KEYS[2], ARGV[i]) or '0'):match('%d+')
+  if total + extra > size then break end
+  redis.call('HSET', KEYS[2], ARGV[i], ARGV[i + 1] .. ' ' .. token)
+  total, count = total + extra, count + 1
+end
+redis.call('HSET', KEYS[2], 'total', string.format('%d', total))
+redis.call('EXPIRE', KEYS[2], ttl)
+return count
+"""
+_NEXT_CHARGES = b"""
+local page = redis.call('HSCAN', KEYS[2], redis.call('HGET', KEYS[2], 'cursor') or 0, 'COUNT', 256)
+local entries, lines = page[2], {}
+if #entries > 0 then redis.pcall('HSET', KEYS[2], 'cursor', page[1]) end
+for i = 1, #entries, 2 do
+  local token = entries[i + 1]:match(' (.+)')
+  if token and redis.call('HEXISTS', KEYS[1], token) == 0 then
+    lines[#lines + 1] = entries[i] .. ' ' .. entries[i + 1]
+  end
+end
+return table.concat(lines, '\\n')
+"""
+_REFUND = b"""
+for _, line in ipairs(ARGV) do
+  local key, charge, bytes = line:match('(%S+) ((%d+) .+)')
+  if redis.call('HGET', KEYS[2], key) == charge then
+    redis.call('HDEL', KEYS[2], key)
+    redis.call('HINCRBY', KEYS[2], 'total', '-' .. bytes)
+  end
+end
+"""
+
+
+def free_bytes(memory: dict[str, Any], has_size: bool) -> int:
+    """Returns what kvferry may add to a node, given its `INFO memory`."""
+    if limit := memory.get("maxmemory", 0) * _SHARE:
+        policy = memory.get("maxmemory_policy", "noeviction")
+        # volatile-ttl would evict others' short-lived keys, and unfinished values, before ours.
+        if policy not in ("noeviction", "volatile-ttl"):
+            return int(limit)
+    else:
+        host_bytes = memory.get("total_system_memory") or 1 << 60
+        limit = host_bytes * _SHARE if has_size else min(host_bytes / 4, DEFAULT_LIMIT_BYTES)
+    return int(limit - memory["used_memory"])
+
+
+class Room:
+    def __init__(self, nodes: Nodes, root: bytes, options: Options) -> None:
+        self._nodes = nodes
+        self._options = options
+        self._claims = root + b"{room}:claims"
+        self.ledger = root + b"{room}:ledger"
+
+    @contextmanager
+    def reserve(self, node: str, keys: Sequence[bytes], lengths: Sequence[int]) -> Iterator[int]:
+        """Yields how many of the values, from the first, may be written to the node meanwhile."""
+        token = os.urandom(8).hex().encode()
+        count = 0
+        others = self._eval(_CLAIM, token, node.encode(), b"%d" % sum(lengths), b"%d" % LEASE_S)
+        if isinstance(others, int):
+            free = free_bytes(self._nodes.info(node, "memory"), bool(self._options.size)) - others
+            while count < len(keys) and (free := free - lengths[count]) >= 0:
+                count += 1
+        if self._options.size and count:
+            count = self._charge(token, keys[:count], lengths[:count])
+        # After a failure the claim is left to lapse: the server may yet apply what was sent.
+        yield count
+        self._nodes.run([Command(self._claims, (b"HDEL", self._claims, token))])
+
+    def _charge(self, token: bytes, keys: Sequence[bytes], lengths: Sequence[int]) -> int:
+        words = [token, b"%d" % (self._options.size or 0), b"%d" % (self._options.ttl_s + LEASE_S)]
+        for key, length in zip(keys, lengths, strict=True):
+            words += [key, b"%d" % length]
+        count = self._eval(_CHARGE, *words)
+        if count != len(keys) and self._refund_lost_keys():
+            count = self._eval(_CHARGE, *words)
+        return count if isinstance(count, int) else 0
+
+    def _refund_lost_keys(self) -> bool:
+        page = self._eval(_NEXT_CHARGES)
+        charges = page.splitlines() if isinstance(page, bytes) else []
+        keys = [charge.partition(b" ")[0] for charge in charges]
+        found = self._nodes.run([Command(key, (b"EXISTS", key)) for key in keys])
+        if lost := [charge for charge, reply in zip(charges, found, strict=True) if reply == 0]:
+            self._eval(_REFUND, *lost)
+        return bool(lost)
+
+    def _eval(self, script: bytes, *arguments: bytes) -> Reply:
+        words = (b"EVAL", script, b"2", self._claims, self.ledger, *arguments)
+        return self._nodes.run([Command(self._claims, words)])[0]
