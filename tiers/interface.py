@@ -66,3 +66,7 @@ class Tier(ABC):
     @abstractmethod
     def close(self) -> None:
         """Releases threads, files and sockets. Calling it again does nothing."""
+
+
+def aligned(num_bytes: int) -> int:
+    return -(-num_bytes // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,1 @@
+"""The interface of the two halves, their messages, the config, and the vLLM adapter."""

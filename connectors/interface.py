@@ -1,0 +1,147 @@
+"""The two halves of a connector, and the services that the scheduler half is given.
+
+An engine has one scheduler half, beside its scheduler, and one worker half per rank. It calls
+each from a single thread. One step goes:
+
+    scheduler   add_request*  (match, start_load?)*  plan
+    each rank   before_step  start_loads  <forward pass>  start_stores  take_receipts  take_report
+    scheduler   finish_request*  update_connector_output
+
+The engine may plan several steps before the first one reports, and a step may have no forward
+pass. No method waits for I/O unless it says so, and none raises because a transfer failed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
+from typing import Protocol
+
+from kvferry.connectors.messages import Cause, Output, Plan, Receipts, Report
+from kvferry.connectors.records import Request, Step
+
+NULL_BLOCK = 0
+"""The block id at a position whose KV the engine does not keep. It is never copied."""
+
+
+class SchedulerHalf(ABC):
+    """Decides what to load and store. It never sees KV bytes."""
+
+    @abstractmethod
+    def add_request(self, request: Request) -> None:
+        """A request has arrived. Its id is valid in other calls until `finish_request`."""
+
+    @abstractmethod
+    def match(self, request_id: str, num_local_tokens: int) -> int | None:
+        """Returns how many tokens can be loaded beyond those that the engine has cached.
+
+        The request holds no blocks: it is new, was preempted, or its load failed. None means
+        "ask again next step", and ends at a deadline. A hit ends before the request's last
+        token. It reserves nothing, and stays valid until the next `plan` or `finish_request`.
+        """
+
+    @abstractmethod
+    def start_load(self, request_id: str, num_tokens: int) -> None:
+        """The engine has allocated blocks for the first `num_tokens` of the last match.
+
+        It keeps them, and the request waits, until every rank has given a receipt.
+        """
+
+    @abstractmethod
+    def plan(self, step: Step) -> Plan:
+        """Returns the transfers that start with this step, and pins the stores' blocks."""
+
+    @abstractmethod
+    def update_connector_output(self, output: Output) -> None:
+        """Takes in what the ranks reported, and releases whatever is no longer in use."""
+
+    @abstractmethod
+    def finish_request(self, request_id: str, num_settled_tokens: int) -> None:
+        """The request ended or was aborted, in any state. Its blocks are about to be freed.
+
+        If it was running, the KV of its first `num_settled_tokens` is complete.
+        """
+
+    @abstractmethod
+    def release_blocks(self) -> None:
+        """Gives up every pin at once. The next plan makes the workers finish those copies."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """The weights may have changed: nothing computed until now is served again."""
+
+    @property
+    @abstractmethod
+    def has_pending_work(self) -> bool:
+        """Whether the engine must keep stepping even though it has no requests."""
+
+    @property
+    @abstractmethod
+    def will_release_blocks(self) -> bool:
+        """Whether pins will go within moments, so that waiting beats preempting a request."""
+
+
+class WorkerHalf(ABC):
+    """Moves one rank's KV bytes. The first three methods get the same plan in a step."""
+
+    @abstractmethod
+    def before_step(self, plan: Plan) -> None:
+        """Called before the step writes to any block. Waits for copies if the plan is a fence."""
+
+    @abstractmethod
+    def start_loads(self, plan: Plan) -> None:
+        """Starts the loads, ordered after all device work that has been enqueued so far."""
+
+    @abstractmethod
+    def start_stores(self, plan: Plan) -> None:
+        """Starts the stores likewise. Called once all of the step's KV writes are enqueued."""
+
+    @abstractmethod
+    def take_receipts(self) -> Receipts:
+        """Names each load exactly once, after its last write to a block. Callable at any time."""
+
+    @abstractmethod
+    def take_report(self) -> Report | None:
+        """Returns what is new since the last call, if anything."""
+
+    @abstractmethod
+    def suspend(self) -> None:
+        """Waits until no transfer uses the KV tensors. New ones fail until `resume`."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """The KV tensors are back, at the same addresses."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finishes what it can in a few seconds, then frees everything. Idempotent."""
+
+
+class BlockPool(Protocol):
+    """The engine's device blocks."""
+
+    def block_ids(self, request_id: str, group_id: int, positions: range) -> list[int]:
+        """Reads part of a request's block table."""
+
+    def pin(self, block_ids: Sequence[int]) -> None:
+        """Keeps the blocks from being reused. Pins are counted."""
+
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        """Undoes one `pin`. Of the blocks that become free, later ones are reused first."""
+
+
+class Lookup(Protocol):
+    """A question to the tiers, whose answers arrive in the background."""
+
+    def answers(self) -> Mapping[int, Set[bytes]]:
+        """For each tier that has answered, the keys of which it holds every shard."""
+
+    def done(self) -> bool: ...
+
+
+class TierDirectory(Protocol):
+    """Knows which tiers work and what they hold. Tiers are numbered nearest first."""
+
+    def usable(self) -> Sequence[int]: ...
+
+    def look_up(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> Lookup: ...
+
+    def note_fault(self, tier: int, cause: Cause, detail: str) -> None: ...

@@ -1,0 +1,131 @@
+"""What the halves send each other. All of it is plain data that can be pickled."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Cause = Literal["error", "timeout", "missing", "corrupt", "full", "write_error"]
+
+
+class FileStamp(NamedTuple):
+    """A file as it was seen. Any write to it gives a different stamp."""
+
+    path: str
+    num_bytes: int
+    modified_ns: int
+    changed_ns: int
+
+    @staticmethod
+    def of(path: str) -> "FileStamp":
+        status = os.stat(path)
+        return FileStamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class Chunk(NamedTuple):
+    """Consecutive blocks of one group. Each rank moves its own share of them."""
+
+    key: bytes
+    group_id: int
+    num_blocks: int
+    """Of the whole chunk, as it is stored."""
+    block_ids: Sequence[int]
+    """The device blocks. A store with none finds the chunk already in its slot."""
+    slot: int | None
+    """The chunk's place in the CPU pool, which is the same on every rank."""
+    tiers: Sequence[int] = ()
+    """A store writes to all of these tiers. A load without a slot reads from the first."""
+    skip_blocks: int = 0
+    """Leading blocks of the stored chunk that a load leaves out."""
+
+
+class Load(NamedTuple):
+    """Fills a waiting request's blocks. A load without chunks fails."""
+
+    request_id: str
+    chunks: Sequence[Chunk]
+    namespace: str = ""
+
+
+class Store(NamedTuple):
+    """Copies blocks out, once the step that carries it has run."""
+
+    store_id: int
+    chunks: Sequence[Chunk]
+    namespace: str = ""
+    files: Sequence[FileStamp] = ()
+    """Nothing is written to a tier unless these files are still as stamped."""
+
+
+@dataclass(slots=True)
+class Plan:
+    """Scheduler half to every worker half, once per step."""
+
+    loads: list[Load] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+    cancelled: list[str] = field(default_factory=list)
+    """Requests whose load is no longer wanted. Each is still reported as finished."""
+    fence: bool = False
+    """Earlier stores lost their pins, so their copies must land before this step runs."""
+
+
+class Hello(NamedTuple):
+    """A rank's first word. Nothing is planned until every rank has spoken."""
+
+    rank: int
+    num_slots: int
+    shard: str
+    """Names this rank's share of a chunk and its byte order."""
+
+
+class Ack(NamedTuple):
+    rank: int
+    store_id: int
+    ok: bool
+
+
+class Fault(NamedTuple):
+    tier: int
+    cause: Cause
+    detail: str
+
+
+@dataclass(slots=True)
+class Report:
+    """Worker half to scheduler half. Reports of any ranks and steps merge in any order."""
+
+    hellos: list[Hello] = field(default_factory=list)
+    copied: list[Ack] = field(default_factory=list)
+    """Stores that no longer read device blocks. `ok`: their slots are filled."""
+    written: list[Ack] = field(default_factory=list)
+    """Stores that no longer read slots."""
+    faults: list[Fault] = field(default_factory=list)
+    counts: Counter[tuple[str, int | None]] = field(default_factory=Counter)
+    """Increments by name and tier. The tier None is CPU memory."""
+
+    def merged(self, other: "Report") -> "Report":
+        return Report(
+            self.hellos + other.hellos,
+            self.copied + other.copied,
+            self.written + other.written,
+            self.faults + other.faults,
+            self.counts + other.counts,
+        )
+
+
+class Receipts(NamedTuple):
+    """Requests whose load has ended. Those that failed are in both sets."""
+
+    finished: Set[str] = frozenset()
+    failed: Set[str] = frozenset()
+
+
+class Output(NamedTuple):
+    """What the engine collected from all ranks in one step."""
+
+    receipts: Receipts = Receipts()
+    """A request is finished once every rank has said so, and failed if any did."""
+    invalid_block_ids: Set[int] = frozenset()
+    """Blocks that any connector failed to load."""
+    report: Report | None = None

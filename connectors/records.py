@@ -1,0 +1,96 @@
+"""What an engine tells the scheduler half: the cache's shape, each request, and each step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from kvferry.connectors.messages import FileStamp
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that share one block table."""
+
+    block_tokens: int
+    window_tokens: int | None = None
+    """How far back the next token looks. None: to the start of the prompt."""
+    recurrent: bool = False
+    """Whether a block holds the state at one boundary. The window is then one token."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a prompt divides into blocks and chunks. Both halves are given the same one."""
+
+    groups: Mapping[int, Group]
+    hash_tokens: int
+    """Tokens per entry of a request's `block_hashes`."""
+    align_tokens: int
+    """Every hit ends at a multiple of this, which is a multiple of every block size."""
+    chunk_tokens: int
+    """A multiple of `align_tokens`."""
+
+    def block_range(self, group_id: int, end: int) -> range:
+        """The block table positions that a group keeps of the chunk that ends at token `end`."""
+        group = self.groups[group_id]
+        start = (end - 1) // self.chunk_tokens * self.chunk_tokens
+        if group.window_tokens is not None:
+            start = max(start, end - group.window_tokens)
+        return range(start // group.block_tokens, end // group.block_tokens)
+
+    def slot_bytes(self, block_bytes: Mapping[int, int]) -> int:
+        """The size of the largest chunk, given the size of each group's block."""
+        return max(
+            len(self.block_range(group_id, self.chunk_tokens)) * block_bytes[group_id]
+            for group_id in self.groups
+        )
+
+
+class Tokens(Protocol):
+    """A live view of a request's prompt and output, which grows as the request runs."""
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    @property
+    def block_hashes(self) -> Sequence[bytes]:
+        """One hash per `hash_tokens` tokens, each covering the whole prefix. It may lag."""
+
+
+class Scope(NamedTuple):
+    """Whatever shapes one request's KV, beyond its hashes and the engine's fingerprint."""
+
+    salt: bytes = b""
+    files: tuple[FileStamp, ...] = ()
+    """The files that the salt stands for. KV computed after they change is not shared."""
+
+
+@dataclass(frozen=True)
+class Request:
+    request_id: str
+    tokens: Tokens
+    scope: Future[Scope | None]
+    """None if the request's KV cannot be identified. It is then neither loaded nor stored."""
+
+
+class Boundary(NamedTuple):
+    """A block that holds a recurrent group's state after `end` tokens, once this step has run."""
+
+    group_id: int
+    block_id: int
+    end: int
+
+
+@dataclass(slots=True)
+class Step:
+    """One batch, as scheduled. It need not have run, and nor need the batches before it."""
+
+    started: Sequence[str]
+    """Requests that got a fresh block table: new ones, and those resumed after preemption."""
+    computed_tokens: Iterable[tuple[str, int]]
+    """For every request in the batch, its tokens before this step."""
+    scheduled_tokens: Mapping[str, int]
+    boundaries: Mapping[str, Sequence[Boundary]] = field(default_factory=dict)
+    unconfirmed_steps: int = 0
+    """If another connector's load feeds this batch: the steps until a failure would be known."""

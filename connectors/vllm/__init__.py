@@ -1,0 +1,1 @@
+"""The vLLM adapter: the only part of the library that imports vLLM."""

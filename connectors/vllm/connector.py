@@ -1,0 +1,268 @@
+"""vLLM's hooks, translated into calls on the two halves.
+
+vLLM makes one instance beside its scheduler and one in each worker. Each uses only its own half.
+"""
+
+import logging
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, cast
+
+import torch
+from typing_extensions import override
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvferry.connectors import records
+from kvferry.connectors.config import Config
+from kvferry.connectors.messages import Output, Plan, Receipts, Report
+from kvferry.connectors.vllm.block_pool import VllmBlockPool
+from kvferry.connectors.vllm.fingerprint import start_hashing_weights
+from kvferry.connectors.vllm.scopes import Scopes
+from kvferry.connectors.vllm.wiring import Wiring
+from kvferry.scheduler_side.scheduler import Scheduler
+from kvferry.tiers.directory import Directory
+from kvferry.worker_side.worker import Worker
+
+logger = logging.getLogger(__name__)
+# vLLM gives a handler and a level to its own logger only.
+logging.getLogger("kvferry").parent = logging.getLogger("vllm")
+
+
+@dataclass
+class _PlanMetadata(KVConnectorMetadata):
+    plan: Plan
+
+
+@dataclass
+class _ReportMetadata(KVConnectorWorkerMetadata):
+    report: Report
+
+    @override
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "_ReportMetadata":
+        return _ReportMetadata(self.report.merged(cast(_ReportMetadata, other).report))
+
+
+def _plan(metadata: KVConnectorMetadata) -> Plan:
+    return cast(_PlanMetadata, metadata).plan
+
+
+def _config(vllm_config: VllmConfig) -> Config:
+    assert vllm_config.kv_transfer_config is not None
+    return Config.from_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+
+
+class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
+    scheduler: Scheduler
+    worker: Worker
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._wiring = Wiring(vllm_config, kv_cache_config, _config(vllm_config))
+        self._open: list[Worker | Directory] = []
+        if role == KVConnectorRole.SCHEDULER:
+            # vLLM reads this after constructing us. Its default fails the request instead.
+            self._kv_transfer_config.kv_load_failure_policy = "recompute"
+            logger.info("A failed KV load is recomputed: kv_load_failure_policy is 'recompute'.")
+
+    # What vLLM may assume.
+
+    @classmethod
+    @override
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Any layout will do. This is also the first hook to see the engine's whole config."""
+        if _config(vllm_config).tiers:
+            start_hashing_weights(vllm_config)
+        return None
+
+    @property
+    @override
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    @override
+    def has_unordered_loads(self) -> bool:
+        return False
+
+    @property
+    @override
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @override
+    def may_load_async(self, request: Request) -> bool:
+        return True
+
+    @override
+    def shutdown(self) -> None:
+        while self._open:
+            self._open.pop().close()
+
+    # The scheduler half.
+
+    @override
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._blocks = VllmBlockPool(kv_cache_manager)
+        self._scopes = Scopes(self._vllm_config)
+        self.scheduler, directory = self._wiring.scheduler(self._blocks)
+        self._open.append(directory)
+        self._release_blocks_before_resets(kv_cache_manager)
+
+    def _release_blocks_before_resets(self, manager: KVCacheManager) -> None:
+        """vLLM's prefix cache reset fails while a block is pinned, and has no hook for that.
+
+        Without this, a reset or sleep straight after a request would fail because of kvferry.
+        """
+        # The CPU runner zeroes blocks before it lets a connector finish its copies.
+        on_cpu = self._vllm_config.device_config.device_type == "cpu"
+        if on_cpu and self._kv_cache_config.needs_kv_cache_zeroing:
+            return
+        reset_prefix_cache = manager.reset_prefix_cache
+
+        def release_and_reset() -> bool:
+            self.scheduler.release_blocks()
+            return reset_prefix_cache()
+
+        manager.reset_prefix_cache = release_and_reset  # type: ignore[method-assign]
+
+    @override
+    def on_new_request(self, request: Request) -> None:
+        scope = self._scopes.of(request)
+        self.scheduler.add_request(records.Request(request.request_id, request, scope))
+
+    @override
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        # A request that may not load is matched at its very end, where nothing can hit.
+        start = request.num_tokens if request.skip_reading_external_kv else num_computed_tokens
+        num_tokens = self.scheduler.match(request.request_id, start)
+        return num_tokens, bool(num_tokens)
+
+    @override
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens:
+            self.scheduler.start_load(request.request_id, num_external_tokens)
+
+    @override
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        new, old = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
+        step = records.Step(
+            started=[request.req_id for request in new],
+            computed_tokens=chain(
+                zip(old.req_ids, old.num_computed_tokens, strict=True),
+                [(request.req_id, request.num_computed_tokens) for request in new],
+            ),
+            scheduled_tokens=scheduler_output.num_scheduled_tokens,
+        )
+        if scheduler_output.has_sync_kv_loads:
+            step.unconfirmed_steps = self._vllm_config.max_concurrent_batches
+        return _PlanMetadata(self.scheduler.plan(step))
+
+    @override
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        metadata = cast(_ReportMetadata | None, connector_output.kv_connector_worker_meta)
+        receipts = Receipts(
+            connector_output.finished_recving or frozenset(), connector_output.failed_recving
+        )
+        report = metadata.report if metadata else None
+        self.scheduler.update_connector_output(
+            Output(receipts, connector_output.invalid_block_ids, report)
+        )
+
+    @override
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
+        self.scheduler.finish_request(request.request_id, num_settled_tokens)
+        return False, None  # Pins, and not the request, hold whatever is still being copied.
+
+    @override
+    def has_pending_push_work(self) -> bool:
+        return self.scheduler.has_pending_work
+
+    @override
+    def has_pending_block_frees(self) -> bool:
+        return self.scheduler.will_release_blocks
+
+    @override
+    def reset_cache(self) -> bool:
+        self.scheduler.reset()
+        self._scopes.reset()
+        # vLLM calls this even if its own reset failed. Its old blocks must not be stored anew.
+        self._blocks.forget_contents()
+        return True
+
+    # The worker half.
+
+    @override
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self.worker = self._wiring.worker(kv_caches)
+        self._open.append(self.worker)
+
+    @override
+    def unregister_kv_caches(self) -> None:
+        self.worker.suspend()
+
+    @override
+    def restore_kv_caches(self) -> None:
+        self.worker.resume()
+
+    @override
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        self.worker.before_step(_plan(kv_connector_metadata))
+
+    @override
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # Here, after block zeroing and before the forward pass, loads overlap that pass.
+        # `start_load_kv` comes after it, and they would have to wait for it.
+        self.worker.start_loads(_plan(connector_metadata))
+
+    @override
+    def wait_for_save(self) -> None:
+        self.worker.start_stores(_plan(self._get_connector_metadata()))
+
+    @override
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        finished, failed = self.worker.take_receipts()
+        return KVConnectorTransferResults(
+            finished_recving=set(finished), failed_recving=set(failed)
+        )
+
+    @override
+    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
+        report = self.worker.take_report()
+        return _ReportMetadata(report) if report else None
+
+    def _unused_hook(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing is done per layer, since replaying a full CUDA graph would skip it."""
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = _unused_hook

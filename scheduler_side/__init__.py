@@ -1,0 +1,1 @@
+"""The scheduler half: index, eviction, planning and the ledger. No torch, no I/O."""

@@ -1,0 +1,33 @@
+"""One rank's state for a load or a store in flight, shared by the threads that work on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvferry.connectors.messages import Load, Store
+from kvferry.worker_side.countdown import Countdown
+
+
+@dataclass(eq=False)
+class LoadJob:
+    load: Load
+    after: object
+    """The compute event that every write to the blocks waits for."""
+    filling: Countdown
+    unread: dict[int, int] = field(default_factory=dict)
+    """For each batch that a tier has yet to deliver, that tier."""
+
+
+@dataclass(eq=False)
+class StoreJob:
+    store: Store
+    after: object
+    copying: Countdown
+    """Guards the device blocks."""
+    writing: Countdown
+    """Guards the slots."""
+    unwritten: set[tuple[int, bytes]] = field(default_factory=set)
+    """Tier and key. What is left at the end has been dropped."""
+
+
+Task = Callable[[int], None]
+"""Work for one of a tier's threads, which passes its first staging slot."""

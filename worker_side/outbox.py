@@ -1,0 +1,51 @@
+"""Collects, from any thread, what the engine's thread will pass to the scheduler."""
+
+import threading
+
+from kvferry.connectors.messages import Ack, Cause, Fault, Hello, Receipts, Report
+
+_NO_RECEIPTS = Receipts()
+
+
+class Outbox:
+    def __init__(self, hello: Hello) -> None:
+        self._rank = hello.rank
+        self._lock = threading.Lock()
+        self._report: Report | None = Report(hellos=[hello])
+        self._loads: dict[str, bool] = {}
+
+    def _open_report(self) -> Report:
+        self._report = self._report or Report()
+        return self._report
+
+    def loaded(self, request_id: str, ok: bool) -> None:
+        with self._lock:
+            self._loads[request_id] = ok
+
+    def copied(self, store_id: int, ok: bool) -> None:
+        with self._lock:
+            self._open_report().copied.append(Ack(self._rank, store_id, ok))
+
+    def written(self, store_id: int, ok: bool) -> None:
+        with self._lock:
+            self._open_report().written.append(Ack(self._rank, store_id, ok))
+
+    def fault(self, tier: int, cause: Cause, detail: str) -> None:
+        with self._lock:
+            self._open_report().faults.append(Fault(tier, cause, detail))
+
+    def count(self, name: str, tier: int | None, amount: int) -> None:
+        with self._lock:
+            self._open_report().counts[name, tier] += amount
+
+    def take_receipts(self) -> Receipts:
+        if not self._loads:
+            return _NO_RECEIPTS
+        with self._lock:
+            loads, self._loads = self._loads, {}
+        return Receipts(set(loads), {request_id for request_id, ok in loads.items() if not ok})
+
+    def take_report(self) -> Report | None:
+        with self._lock:
+            report, self._report = self._report, None
+        return report

@@ -1,0 +1,231 @@
+"""One rank's pipeline to one tier: threads that read, verify, seal and write batches of chunks.
+
+Each thread owns its staging slots, and a tier reads only into those. So a call that outlives its
+deadline can spoil nothing that is in use, and a frozen tier ties up no other tier's buffers.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from queue import PriorityQueue
+
+import torch
+
+from kvferry.connectors.messages import Chunk, FileStamp
+from kvferry.tiers.chunk import HEADER_BYTES, CorruptChunk, seal, stored_bytes, tier_key, unseal
+from kvferry.tiers.interface import Tier
+from kvferry.worker_side.copier import Copier
+from kvferry.worker_side.host_memory import HostMemory
+from kvferry.worker_side.jobs import LoadJob, StoreJob, Task
+from kvferry.worker_side.outbox import Outbox
+
+_NUM_READERS = 4
+_NUM_WRITERS = 2
+_BATCH_BYTES = 8 << 20
+_MAX_BATCH_CHUNKS = 16
+_MAX_QUEUED_BATCHES = 4096
+_WRITER_YIELD_S = 0.05
+"""How long a writer holds each batch back while there are loads."""
+
+
+def _batch_size(slot_bytes: int) -> int:
+    return max(1, min(_BATCH_BYTES // stored_bytes(slot_bytes), _MAX_BATCH_CHUNKS))
+
+
+def staging_bytes(slot_bytes: int) -> int:
+    """The host memory that one rank needs for each tier."""
+    return (_NUM_READERS + _NUM_WRITERS) * _batch_size(slot_bytes) * stored_bytes(slot_bytes)
+
+
+def _view(memory: torch.Tensor) -> memoryview:
+    return memory.numpy().data
+
+
+class _Crew:
+    """Daemon threads, since one that a tier never lets go must not keep the process alive."""
+
+    def __init__(self, name: str, first_slots: Sequence[int]) -> None:
+        self.queue: PriorityQueue[tuple[int, int, Task | None]] = PriorityQueue()
+        self.num_started = 0
+        self._order = itertools.count()
+        self._threads = [
+            threading.Thread(target=self._serve, args=[slot], name=name, daemon=True)
+            for slot in first_slots
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def put(self, due: int, task: Task | None) -> None:
+        self.queue.put((due, next(self._order), task))
+
+    def _serve(self, first_slot: int) -> None:
+        while task := self.queue.get()[2]:
+            self.num_started += 1
+            task(first_slot)
+            self.queue.task_done()
+
+    def close(self, deadline: float) -> bool:
+        for _ in self._threads:
+            self.put(-1, None)
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+
+class TierChannel:
+    def __init__(
+        self,
+        number: int,
+        tier: Tier,
+        copier: Copier,
+        pool: HostMemory,
+        outbox: Outbox,
+        *,
+        shard: str,
+        model: str,
+    ) -> None:
+        self._number, self._tier = number, tier
+        self._copier, self._pool, self._outbox = copier, pool, outbox
+        self._shard, self._model = shard, model
+        size = self._batch_size = _batch_size(copier.slot_bytes)
+        slots = range((_NUM_READERS + _NUM_WRITERS) * size)
+        self._staging = HostMemory(copier.device, len(slots), stored_bytes(copier.slot_bytes))
+        self._readers = _Crew("kvferry-read", slots[: _NUM_READERS * size : size])
+        self._writers = _Crew("kvferry-write", slots[_NUM_READERS * size :: size])
+
+    def _batches(self, chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
+        return (chunks[n : n + self._batch_size] for n in range(0, len(chunks), self._batch_size))
+
+    def _keys(self, namespace: str, chunks: Sequence[Chunk]) -> list[str]:
+        return [tier_key(namespace, self._shard, chunk.key) for chunk in chunks]
+
+    def load(self, job: LoadJob, chunks: Sequence[Chunk]) -> None:
+        # Ordered as in a lane, so that a short load overtakes a long one.
+        due = self._readers.num_started + len(chunks) // self._batch_size
+        for batch in self._batches(chunks):
+            job.filling.add_part()
+            job.unread[id(batch)] = self._number
+            self._readers.put(due, partial(self._load_batch, job, batch))
+
+    def _load_batch(self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int) -> None:
+        ok = False
+        try:
+            payloads = None if job.filling.abandoned else self._read(job, chunks, first_slot)
+            del job.unread[id(chunks)]
+            with job.filling.entered() as wanted:
+                if wanted and payloads:
+                    ok = self._copier.copy(chunks, payloads, job.after, to_host=False)
+        except Exception as error:
+            self._outbox.fault(self._number, "error", f"{type(error).__name__}: {error}")
+        if not ok:
+            job.filling.abandon()
+        job.filling.finish_part()
+
+    def _read(
+        self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int
+    ) -> list[torch.Tensor] | None:
+        keys = self._keys(job.load.namespace, chunks)
+        slots = [self._staging.slot(first_slot + n) for n in range(len(chunks))]
+        lengths = self._tier.read(keys, [_view(slot) for slot in slots])
+        bad_keys = []
+        for chunk, key, slot, length in zip(chunks, keys, slots, lengths, strict=True):
+            try:
+                if not length:
+                    self._outbox.fault(self._number, "missing", "a chunk vanished before its load")
+                    bad_keys.append(key)
+                elif len(unseal(key, _view(slot)[:length])) != self._copier.num_bytes(chunk):
+                    raise CorruptChunk("it has the wrong shape")
+            except CorruptChunk as error:
+                self._outbox.fault(self._number, "corrupt", f"chunk {key} is removed: {error}")
+                bad_keys.append(key)
+        if bad_keys:
+            # Otherwise lookups would go on finding them, and nothing would replace them.
+            self._tier.delete(bad_keys)
+            return None
+        return [slot[HEADER_BYTES:] for slot in slots]
+
+    def store(self, job: StoreJob, chunks: Sequence[Chunk]) -> None:
+        for batch in self._batches(chunks):
+            if self._writers.queue.qsize() >= _MAX_QUEUED_BATCHES:
+                return
+            job.writing.add_part()
+            if any(chunk.slot is None for chunk in batch):
+                job.copying.add_part()
+            self._writers.put(0, partial(self._store_batch, job, batch))
+
+    def _store_batch(self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int) -> None:
+        patience = time.monotonic() + _WRITER_YIELD_S
+        while self._readers.queue.unfinished_tasks and time.monotonic() < patience:
+            time.sleep(_WRITER_YIELD_S / 20)
+        try:
+            try:
+                payloads = self._collect(job, chunks, first_slot)
+            finally:
+                if any(chunk.slot is None for chunk in chunks):
+                    job.copying.finish_part()
+            self._write(job, payloads)
+        except Exception as error:
+            self._outbox.fault(self._number, "write_error", f"{type(error).__name__}: {error}")
+        job.writing.finish_part()
+
+    def _collect(
+        self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int
+    ) -> list[tuple[Chunk, torch.Tensor]]:
+        """Returns the chunks that the tier lacks, each with its bytes in host memory."""
+        if job.writing.abandoned:
+            return []
+        present = self._tier.contains(self._keys(job.store.namespace, chunks))
+        pooled, unpooled = [], []
+        for chunk, is_present in zip(chunks, present, strict=True):
+            if is_present:
+                job.unwritten.discard((self._number, chunk.key))
+            elif chunk.slot is None:
+                unpooled.append(chunk)
+            else:
+                pooled.append((chunk, self._pool.slot(chunk.slot)))
+        if unpooled:
+            slots = [self._staging.slot(first_slot + n) for n in range(len(unpooled))]
+            with job.copying.entered() as pinned:
+                if pinned and self._copier.copy(unpooled, slots, job.after, to_host=True):
+                    return pooled + list(zip(unpooled, slots, strict=True))
+        return pooled
+
+    def _write(self, job: StoreJob, payloads: Sequence[tuple[Chunk, torch.Tensor]]) -> None:
+        if not payloads or not _are_unchanged(job.store.files):
+            return
+        chunks = [chunk for chunk, _ in payloads]
+        keys = self._keys(job.store.namespace, chunks)
+        # Only the checksum needs the slots held. A write that is still going on when they are
+        # reused leaves a chunk that fails it.
+        with job.writing.entered() as held:
+            if not held:
+                return
+            values = [
+                seal(
+                    key,
+                    _view(host[: self._copier.num_bytes(chunk)]),
+                    model=self._model,
+                    num_tokens=self._copier.num_tokens(chunk),
+                )
+                for key, (chunk, host) in zip(keys, payloads, strict=True)
+            ]
+        stored = self._tier.write(keys, values)
+        for chunk in itertools.compress(chunks, stored):
+            job.unwritten.discard((self._number, chunk.key))
+        if not all(stored):
+            self._outbox.fault(self._number, "full", "there is no room for new chunks")
+
+    def close(self, deadline: float) -> None:
+        """Every job has ended. A tier that still holds a thread is left open."""
+        if self._readers.close(deadline) & self._writers.close(deadline):
+            self._tier.close()
+        self._staging.close()
+
+
+def _are_unchanged(files: Sequence[FileStamp]) -> bool:
+    try:
+        return all(FileStamp.of(stamp.path) == stamp for stamp in files)
+    except OSError:
+        return False
