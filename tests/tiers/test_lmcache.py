@@ -100,7 +100,9 @@ def test_a_body_of_the_wrong_size_does_not_spoil_later_reads(open_tier, server):
     tier.write([key(1)], [value(1, 4)])
     (name,) = server.client().keys("*@5000@*")
     server.client().set(name, bytes(50_000))
+    out_of_step = tier._reader.adapter
     assert read(tier, [key(1)]) == [b""]
+    assert tier._reader.adapter is not out_of_step
     assert read(tier, [key(2)]) == [b"".join(value(2))]
 
 
