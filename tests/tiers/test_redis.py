@@ -1,7 +1,9 @@
 """The tier contract on each kind of server, and what operators can get wrong in a URL."""
 
+import re
 import subprocess
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -11,10 +13,8 @@ from support.redis_server import RedisCluster, RedisServer, free_ports
 from support.tier_contract import TierContract, key, read, value
 
 PASSWORD = "s3cret-pw"
-COMMANDS = (
-    "+info +eval +time +expire +exists +del +renamenx +hset +hget +hgetall +hexists +hlen +hdel "
-    "+hincrby +hscan +select +asking +cluster|slots"
-).split()
+MANUAL = (Path(__file__).parents[2] / "docs" / "redis.md").read_text()
+COMMANDS = re.search(r"ACL SETUSER .*?(\+.*)", MANUAL)[1].split()
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,12 @@ def tls_url(certificate):
         "--tls-port", "{spare_port}", "--tls-ca-cert-file", certificate, *files
     ) as server:
         yield f"rediss://127.0.0.1:{server.spare_port}?tls_cert={certificate}"
+
+
+@pytest.fixture(scope="module", params=["redis-server", "valkey-server"])
+def cluster(request):
+    with RedisCluster(program=request.param) as cluster:
+        yield cluster
 
 
 def add_user(server, *rules):
@@ -105,11 +111,6 @@ class TestValkey(TierContract):
 
 @pytest.mark.slow
 class TestCluster(TierContract):
-    @pytest.fixture(scope="class", params=["redis-server", "valkey-server"])
-    def cluster(self, request):
-        with RedisCluster(program=request.param) as cluster:
-            yield cluster
-
     @pytest.fixture
     def url(self, cluster):
         for node in cluster.nodes:

@@ -178,6 +178,13 @@ def test_a_lost_or_resized_piece_is_a_miss_that_heals(server, field, damage):
     assert store(tier, 1) + load(tier, 1) == [True, True]
 
 
+def test_a_buffer_that_is_too_short_does_not_cost_the_value(server):
+    tier = open_tier(server)
+    store(tier, 1)
+    assert read(tier, [key(1)], MIB) == [b""]
+    assert load(tier, 1) == [True]
+
+
 def test_a_key_of_another_type_is_a_miss_that_heals(server):
     tier = open_tier(server)
     server.client().set(name(1), "text")
@@ -209,7 +216,7 @@ def test_a_writer_that_dies_shows_nothing_and_its_leavings_expire(server, monkey
     with pytest.raises(ZeroDivisionError):
         store(tier, 1)
     assert tier.contains([key(1)]) == [False]
-    assert [0 < client.ttl(each) <= 60 for each in client.keys()] == [True, True]
+    assert [0 < client.ttl(each) <= 60 for each in client.scan_iter()] == [True, True]
 
 
 @pytest.mark.parametrize("policy", ["noeviction", "volatile-ttl"])

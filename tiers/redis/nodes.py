@@ -141,11 +141,14 @@ class Nodes:
         return owners
 
     @contextmanager
-    def _using(self, node: str) -> Iterator[redis.Redis]:
+    def _using(self, node: str) -> Iterator[Any]:
+        """Yields the node's `redis.Redis`, as Any because redis-py is only partly typed."""
         with self._lock:
             if not (client := self._clients.get(node)):
                 host, _, port = node.rpartition(":")
-                address = {} if node == self._seed else {"host": host, "port": int(port)}
+                address: dict[str, Any] = (
+                    {} if node == self._seed else {"host": host, "port": int(port)}
+                )
                 pool = redis.ConnectionPool(**self._settings | address)
                 client = self._clients[node] = redis.Redis(connection_pool=pool)
         try:
@@ -166,7 +169,7 @@ class Nodes:
 
 @contextmanager
 def _borrow(pool: redis.ConnectionPool) -> Iterator[Any]:
-    connection = pool.get_connection()
+    connection: Any = pool.get_connection()
     try:
         yield connection
     except BaseException:

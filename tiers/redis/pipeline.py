@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from kvferry.tiers.redis.replies import Reply, ReplyReader
 
-# Replies wait in the server's memory, and are slow to send once they outgrow its CPU cache.
-_WINDOW_BYTES = 1 << 20
-_SMALL_REPLY_BYTES = 256  # What any reply counts for, so that a window holds at most 4,096.
+# Bounds the commands in flight. Their replies wait in the server's memory, and transfers either way
+# slow down once they outgrow the CPU's cache. Bytes sent count half, as stores gain from more.
+_WINDOW_BYTES = 640 << 10
+_COMMAND_BYTES = 256  # What any command counts for.
 _MAX_SEND_PARTS = 64
 
 
@@ -30,33 +31,33 @@ class Pipeline:
         self._socket = sock
         self._is_tls = isinstance(sock, ssl.SSLSocket)
         self._commands = commands
-        self._reply_bytes: list[int] = []  # At most, for each command sent.
-        self._awaited_bytes = 0
+        self._costs: list[int] = []  # Of each command sent.
+        self._in_flight = 0
         self._send_more()
 
     def finish(self) -> list[Reply]:
         reader = ReplyReader(self._receive)
         replies = []
         for index, command in enumerate(self._commands):
-            if self._awaited_bytes <= _WINDOW_BYTES // 2:
+            if self._in_flight <= _WINDOW_BYTES // 2:
                 self._send_more()
             replies.append(reader.read(command.into))
-            self._awaited_bytes -= self._reply_bytes[index]
+            self._in_flight -= self._costs[index]
         return replies
 
     def _send_more(self) -> None:
         parts: list[bytes | memoryview] = []
         text: list[bytes] = []
-        while self._awaited_bytes < _WINDOW_BYTES and len(self._reply_bytes) < len(self._commands):
-            _, words, payload, into = self._commands[len(self._reply_bytes)]
+        while self._in_flight < _WINDOW_BYTES and len(self._costs) < len(self._commands):
+            _, words, payload, into = self._commands[len(self._costs)]
             text.append(b"*%d\r\n" % (len(words) + bool(payload)))
             text += [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
-            if payload:
-                text.append(b"$%d\r\n" % sum(map(len, payload)))
+            if payload_bytes := sum(map(len, payload)):
+                text.append(b"$%d\r\n" % payload_bytes)
                 parts += [b"".join(text), *payload]
                 text = [b"\r\n"]
-            self._reply_bytes.append(sum(map(len, into), _SMALL_REPLY_BYTES))
-            self._awaited_bytes += self._reply_bytes[-1]
+            self._costs.append(sum(map(len, into), _COMMAND_BYTES) + payload_bytes // 2)
+            self._in_flight += self._costs[-1]
         if text:
             self._send([*parts, b"".join(text)])
 
