@@ -34,6 +34,7 @@ class Config(Settings):
     chunk_tokens: Annotated[int, BeforeValidator(_no_bool)] = Field(default=256, gt=0, le=16384)
     load_timeout_s: _Seconds = 10.0
     lookup_timeout_s: _Seconds = 1.0
+    handoff_timeout_s: _Seconds = 3.0
 
     @classmethod
     def from_extra_config(cls, extra_config: Mapping[str, Any]) -> Self:

@@ -16,10 +16,14 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Protocol
 
 from kvferry.connectors.messages import Cause, Output, Plan, Receipts, Report
-from kvferry.connectors.records import Request, Step
+from kvferry.connectors.records import Request, Step, Tokens
 
 NULL_BLOCK = 0
 """The block id at a position whose KV the engine does not keep. It is never copied."""
+
+
+class Busy(RuntimeError):
+    """A call that needs an idle connector found it in use. Trying again later may succeed."""
 
 
 class SchedulerHalf(ABC):
@@ -39,10 +43,11 @@ class SchedulerHalf(ABC):
         """
 
     @abstractmethod
-    def start_load(self, request_id: str, num_tokens: int) -> None:
+    def start_load(self, request_id: str, num_tokens: int) -> Mapping[int | None, int]:
         """The engine has allocated blocks for the first `num_tokens` of the last match.
 
         It keeps them, and the request waits, until every rank has given a receipt.
+        Returns the tokens that each tier supplies. The tier None is CPU memory.
         """
 
     @abstractmethod
@@ -54,10 +59,11 @@ class SchedulerHalf(ABC):
         """Takes in what the ranks reported, and releases whatever is no longer in use."""
 
     @abstractmethod
-    def finish_request(self, request_id: str, num_settled_tokens: int) -> None:
+    def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
         """The request ended or was aborted, in any state. Its blocks are about to be freed.
 
         If it was running, the KV of its first `num_settled_tokens` is complete.
+        Returns whether some of its chunks are still on their way to a tier.
         """
 
     @abstractmethod
@@ -111,8 +117,19 @@ class WorkerHalf(ABC):
         """The KV tensors are back, at the same addresses."""
 
     @abstractmethod
+    def clear(self, timeout_s: float) -> int:
+        """Waits for transfers, then empties this engine's part of the tiers, and the CPU pool.
+
+        Returns the number of values removed from tiers. If transfers remain after `timeout_s`,
+        it raises Busy and changes nothing.
+        """
+
+    @abstractmethod
     def close(self) -> None:
-        """Finishes what it can in a few seconds, then frees everything. Idempotent."""
+        """Finishes what it can in a few seconds, then frees everything. Idempotent.
+
+        If a device copy is still running by then, it raises Busy and frees nothing.
+        """
 
 
 class BlockPool(Protocol):
@@ -144,4 +161,18 @@ class TierDirectory(Protocol):
 
     def look_up(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> Lookup: ...
 
+    def touch(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> None:
+        """A prompt has been written: marks its chunks as used together, in the background."""
+
     def note_fault(self, tier: int, cause: Cause, detail: str) -> None: ...
+
+
+class Observer(Protocol):
+    """Hears what enters and leaves CPU memory."""
+
+    def reserved(self, key: bytes, tokens: Tokens, group_id: int, end: int) -> None:
+        """A chunk has a slot. It is then stored, or removed, or one and then the other."""
+
+    def stored(self, key: bytes) -> None: ...
+
+    def removed(self, key: bytes) -> None: ...

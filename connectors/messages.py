@@ -1,7 +1,6 @@
 """What the halves send each other. All of it is plain data that can be pickled."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -46,6 +45,8 @@ class Load(NamedTuple):
     request_id: str
     chunks: Sequence[Chunk]
     namespace: str = ""
+    epoch: int = 0
+    """A worker that has been cleared more often than this no longer trusts the filled slots."""
 
 
 class Store(NamedTuple):
@@ -54,6 +55,7 @@ class Store(NamedTuple):
     store_id: int
     chunks: Sequence[Chunk]
     namespace: str = ""
+    epoch: int = 0
     files: Sequence[FileStamp] = ()
     """Nothing is written to a tier unless these files are still as stamped."""
 
@@ -68,15 +70,19 @@ class Plan:
     """Requests whose load is no longer wanted. Each is still reported as finished."""
     fence: bool = False
     """Earlier stores lost their pins, so their copies must land before this step runs."""
+    namespace: str = ""
+    """Where the tiers keep this engine's chunks from now on."""
 
 
 class Hello(NamedTuple):
-    """A rank's first word. Nothing is planned until every rank has spoken."""
+    """A rank's first word, repeated after a clear. Nothing is planned until all have spoken."""
 
     rank: int
     num_slots: int
     shard: str
     """Names this rank's share of a chunk and its byte order."""
+    epoch: int = 0
+    """How often the rank has been cleared."""
 
 
 class Ack(NamedTuple):
@@ -91,6 +97,14 @@ class Fault(NamedTuple):
     detail: str
 
 
+class Sample(NamedTuple):
+    """An increment or an observation. The tier None is CPU memory."""
+
+    name: str
+    tier: int | None
+    value: float
+
+
 @dataclass(slots=True)
 class Report:
     """Worker half to scheduler half. Reports of any ranks and steps merge in any order."""
@@ -101,8 +115,7 @@ class Report:
     written: list[Ack] = field(default_factory=list)
     """Stores that no longer read slots."""
     faults: list[Fault] = field(default_factory=list)
-    counts: Counter[tuple[str, int | None]] = field(default_factory=Counter)
-    """Increments by name and tier. The tier None is CPU memory."""
+    samples: list[Sample] = field(default_factory=list)
 
     def merged(self, other: "Report") -> "Report":
         return Report(
@@ -110,7 +123,7 @@ class Report:
             self.copied + other.copied,
             self.written + other.written,
             self.faults + other.faults,
-            self.counts + other.counts,
+            self.samples + other.samples,
         )
 
 

@@ -72,6 +72,11 @@ class Request:
     tokens: Tokens
     scope: Future[Scope | None]
     """None if the request's KV cannot be identified. It is then neither loaded nor stored."""
+    may_store: bool = True
+    handoff_tokens: int = 0
+    """If the prompt passes between engines: where one more chunk ends, which may be short."""
+    handoff_wait_s: float = 0.0
+    """How long to wait for the other engine's chunks to appear."""
 
 
 class Boundary(NamedTuple):

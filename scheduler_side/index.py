@@ -7,6 +7,7 @@ slot is reused only when no transfer pins it, even if the entry has been forgott
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvferry.connectors.interface import Observer
 from kvferry.scheduler_side.policy import Policy
 
 
@@ -20,8 +21,8 @@ class Entry:
 
 
 class Index:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, observer: Observer | None = None) -> None:
+        self._policy, self._observer = policy, observer
         self._entries: dict[bytes, Entry] = {}
         self._free_slots: list[int] = []
         self.num_slots = 0
@@ -61,6 +62,11 @@ class Index:
                 return True
         return False
 
+    def publish(self, entry: Entry) -> None:
+        if not entry.ready and self._observer and self.get(entry.key) is entry:
+            self._observer.stored(entry.key)
+        entry.ready = True
+
     def pin(self, entry: Entry) -> None:
         entry.pins += 1
 
@@ -74,12 +80,15 @@ class Index:
         if self.get(entry.key) is entry:
             del self._entries[entry.key]
             self._policy.remove(entry.key)
+            if self._observer:
+                self._observer.removed(entry.key)
             if not entry.pins:
                 self._free_slots.append(entry.slot)
 
-    def clear(self) -> None:
+    def clear(self, *, keep_unready: bool = False) -> None:
         for entry in list(self._entries.values()):
-            self.forget(entry)
+            if entry.ready or not keep_unready:
+                self.forget(entry)
 
     def assert_idle(self) -> None:
         """With no transfer in flight, every slot is free or holds a chunk that can be served."""

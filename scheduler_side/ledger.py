@@ -9,6 +9,7 @@ report changes nothing. A block id is an address that will be reused, so an inva
 recorded against the transfers that use it when it is reported, and goes away with them.
 """
 
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 from itertools import count
@@ -23,6 +24,8 @@ class Transfer:
     chunks: list[Chunk] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     """The slots that it reads or fills. It owns one pin on each."""
+    source_tokens: Counter[int | None] = field(default_factory=Counter)
+    """Of a load, by tier."""
     failed: bool = False
 
     def block_ids(self) -> list[int]:
@@ -80,6 +83,9 @@ class Ledger:
             waits_for_tier=any(chunk.slot is None for chunk in transfer.chunks),
         )
         return store_id
+
+    def is_open(self, store_id: int) -> bool:
+        return store_id in self._sends
 
     def withdraw_send(self, store_id: int) -> None:
         """Closes a send that no rank has been told of."""
@@ -149,7 +155,7 @@ class Ledger:
             if send.transfer.failed:
                 self._index.forget(entry)
             else:
-                entry.ready = True
+                self._index.publish(entry)
 
     def _unpin_blocks(self, send: _Send) -> None:
         self._blocks.unpin(send.pinned_block_ids)
@@ -162,5 +168,5 @@ class Ledger:
             self._index.unpin(entry)
 
     def assert_idle(self) -> None:
-        assert not (self._sends or self._receives or self._aborted or self.keys_being_written)
+        assert not any((self._sends, self._receives, self._aborted, self.keys_being_written))
         self._index.assert_idle()

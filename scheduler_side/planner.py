@@ -1,10 +1,12 @@
 """Turns a range of a prompt into a transfer: which blocks, which slots, which tiers."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
 
-from kvferry.connectors.interface import NULL_BLOCK, BlockPool
+from kvferry.connectors.interface import NULL_BLOCK, BlockPool, Observer
 from kvferry.connectors.messages import Chunk
-from kvferry.connectors.records import Geometry
+from kvferry.connectors.records import Geometry, Request
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Transfer
 from kvferry.scheduler_side.prompt import Prompt
@@ -13,76 +15,97 @@ Held = Mapping[int, Set[bytes]]
 """For each usable tier, nearest first, the keys that it is known to hold."""
 
 
+class Candidate(NamedTuple):
+    """A chunk that has been computed."""
+
+    key: bytes
+    group_id: int
+    end: int
+    block_id: int | None
+    """Where a recurrent state is. Other chunks are found in the block table."""
+    tiers: Sequence[int]
+    """Those that may lack it."""
+
+
 class Planner:
-    def __init__(self, geometry: Geometry, index: Index, blocks: BlockPool) -> None:
-        self._geometry = geometry
-        self._index = index
-        self._blocks = blocks
+    def __init__(
+        self, geometry: Geometry, index: Index, blocks: BlockPool, observer: Observer | None
+    ) -> None:
+        self._geometry, self._index = geometry, index
+        self._blocks, self._observer = blocks, observer
 
     def load(self, request_id: str, prompt: Prompt, tokens: range, held: Held) -> Transfer:
         """Fills every block of `tokens` from its nearest source, or has no chunks if it cannot."""
         transfer = Transfer()
-        for group_id, group in self._geometry.groups.items():
-            wanted = range(tokens.start // group.block_tokens, tokens.stop // group.block_tokens)
-            block_ids = self._blocks.block_ids(request_id, group_id, wanted)
-            # Blocks that are out of a window come first, and are null.
-            position = wanted.start + block_ids.count(NULL_BLOCK)
-            for end in prompt.ends(position * group.block_tokens):
-                if position >= wanted.stop:
-                    break
-                stored, key = self._geometry.block_range(group_id, end), prompt.key(group_id, end)
-                targets = block_ids[position - wanted.start : stored.stop - wanted.start]
-                skip = position - stored.start
-                chunk = Chunk(key, group_id, len(stored), targets, None, (), skip)
-                if skip < 0 or NULL_BLOCK in targets:
-                    return Transfer()
-                if (entry := self._index.get(key)) and entry.ready:
-                    transfer.entries.append(entry)
-                    transfer.chunks.append(chunk._replace(slot=entry.slot))
-                elif tiers := [tier for tier, keys in held.items() if key in keys]:
-                    transfer.chunks.append(chunk._replace(tiers=tiers))
-                else:
-                    return Transfer()
-                position = stored.stop
-            if position < wanted.stop:
-                return Transfer()
-        for entry in transfer.entries:
-            self._index.pin(entry)
+        for group_id in self._geometry.groups:
+            if (chunks := self._sources(request_id, prompt, group_id, tokens, held)) is None:
+                return Transfer(source_tokens=Counter({None: len(tokens)}))
+            transfer.chunks += chunks
+        for chunk in transfer.chunks:
+            if chunk.slot is not None and (entry := self._index.get(chunk.key)):
+                self._index.pin(entry)
+                transfer.entries.append(entry)
+        # The hit is credited to its sources in proportion to the blocks that each gives.
+        blocks: Counter[int | None] = Counter()
+        for chunk in transfer.chunks:
+            blocks[chunk.tiers[0] if chunk.tiers else None] += len(chunk.block_ids)
+        num_tokens, num_blocks = len(tokens), blocks.total()
+        for source, share in blocks.items():
+            transfer.source_tokens[source] = credit = num_tokens * share // num_blocks
+            num_tokens, num_blocks = num_tokens - credit, num_blocks - share
         return transfer
 
-    def store(
-        self,
-        request_id: str,
-        prompt: Prompt,
-        candidates: Sequence[tuple[int, int, int | None]],
-        tiers_lacking: Mapping[bytes, Iterable[int]],
-    ) -> Transfer:
-        """Stores each candidate wherever it is missing and there is room.
+    def _sources(
+        self, request_id: str, prompt: Prompt, group_id: int, tokens: range, held: Held
+    ) -> list[Chunk] | None:
+        block_tokens = self._geometry.groups[group_id].block_tokens
+        wanted = range(tokens.start // block_tokens, tokens.stop // block_tokens)
+        block_ids = self._blocks.block_ids(request_id, group_id, wanted)
+        # Blocks that are out of a window come first, and are null.
+        position = wanted.start + block_ids.count(NULL_BLOCK)
+        chunks = []
+        for end in prompt.ends(position * block_tokens):
+            stored, key = self._geometry.block_range(group_id, end), prompt.key(group_id, end)
+            targets = block_ids[position - wanted.start : stored.stop - wanted.start]
+            if not targets or position < stored.start or NULL_BLOCK in targets:
+                break
+            entry = self._index.get(key)
+            slot = entry.slot if entry and entry.ready else None
+            tiers = [tier for tier, keys in held.items() if key in keys] if slot is None else []
+            if slot is not None or tiers:
+                skip = position - stored.start
+                chunks.append(Chunk(key, group_id, len(stored), targets, slot, tiers, skip))
+                position = stored.stop
+        return chunks if position >= wanted.stop else None
 
-        A candidate is a group, an end, and the block that holds it if the table does not say.
-        """
-        transfer = Transfer()
-        keys = [prompt.key(group_id, end) for group_id, end, _ in candidates]
+    def store(self, request: Request, candidates: Sequence[Candidate]) -> Transfer:
+        """Stores each candidate wherever it is missing and there is room."""
+        transfer, request_id = Transfer(), request.request_id
+        keys = [candidate.key for candidate in candidates]
         self._index.touch(keys, request_id)
         has_room = True
-        for key, (group_id, end, block_id) in zip(keys, candidates, strict=True):
-            tiers = tuple(tiers_lacking.get(key, ()))
+        for key, group_id, end, block_id, tiers in candidates:
             entry = self._index.get(key)
+            if not tiers and (entry or not has_room):
+                continue
             positions = self._geometry.block_range(group_id, end)
             block_ids: list[int] = []
-            if entry:
-                if not (tiers and entry.ready):
-                    continue
+            if entry and entry.ready:
                 self._index.pin(entry)
-            elif has_room or tiers:
+            else:
                 if block_id is None:
                     block_ids = self._blocks.block_ids(request_id, group_id, positions)
                 else:
                     block_ids = [block_id]
-                if NULL_BLOCK in block_ids:
+                if NULL_BLOCK in block_ids:  # It has left its window.
                     continue
-                entry = self._index.reserve(key, request_id) if has_room else None
-                has_room = entry is not None
+                if entry:  # Another store is still filling the slot.
+                    entry = None
+                elif has_room:
+                    entry = self._index.reserve(key, request_id)
+                    has_room = entry is not None
+                    if entry and self._observer:
+                        self._observer.reserved(key, request.tokens, group_id, end)
             if entry:
                 transfer.entries.append(entry)
             if entry or tiers:

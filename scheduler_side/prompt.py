@@ -8,7 +8,9 @@ from kvferry.connectors.records import Geometry, Scope, Tokens
 class Prompt:
     """A chunk is named by its group and by `end`, the number of tokens up to its end."""
 
-    def __init__(self, geometry: Geometry, tokens: Tokens, scope: Scope) -> None:
+    def __init__(self, geometry: Geometry, tokens: Tokens, scope: Scope, tail: int = 0) -> None:
+        """`tail` is the end of a hand-off's short chunk, if there is one."""
+        self._tail = tail if tail % geometry.chunk_tokens else 0
         self._geometry = geometry
         self._tokens = tokens
         self._suffixes = {g: g.to_bytes(2, "big") + scope.salt for g in geometry.groups}
@@ -31,7 +33,13 @@ class Prompt:
         size = self._geometry.chunk_tokens
         hashed = self.num_hashed_tokens
         stop = hashed if stop is None else min(stop, hashed)
-        return range((start // size + 1) * size, stop + 1, size)
+        ends = range((start // size + 1) * size, stop + 1, size)
+        return sorted([*ends, self._tail]) if start < self._tail <= stop else ends
+
+    def next_end(self, start: int) -> int:
+        size = self._geometry.chunk_tokens
+        end = (start // size + 1) * size
+        return self._tail if start < self._tail < end else end
 
     def longest_hit(self, start: int, is_held: Callable[[bytes], bool]) -> int:
         """The furthest token, from `start` on, at which every group can be restored."""
@@ -49,7 +57,7 @@ class Prompt:
                 if is_held(self.key(group_id, end)):
                     joins = run and blocks.start <= run.stop
                     run = runs[group_id] = range((run if joins else blocks).start, blocks.stop)
-                elif group.window_tokens is None:
+                elif group.window_tokens is None and end != self._tail:
                     return best
                 first = max(start, hit - (group.window_tokens or hit))
                 size = group.block_tokens

@@ -6,37 +6,21 @@ successfully. A request that was running at a reset stores nothing until it star
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from typing_extensions import override
 
-from kvferry.connectors.interface import BlockPool, Lookup, SchedulerHalf, TierDirectory
-from kvferry.connectors.messages import Hello, Load, Output, Plan, Store
+from kvferry.connectors.interface import BlockPool, Observer, SchedulerHalf, TierDirectory
+from kvferry.connectors.messages import Hello, Load, Output, Plan, Sample, Store
 from kvferry.connectors.records import Boundary, Geometry, Request, Step
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Ledger
-from kvferry.scheduler_side.planner import Held, Planner
+from kvferry.scheduler_side.matcher import Matcher
+from kvferry.scheduler_side.planner import Candidate, Planner
 from kvferry.scheduler_side.policy import Policy
 from kvferry.scheduler_side.prompt import Prompt
-
-
-@dataclass(slots=True)
-class _Tracked:
-    request: Request
-    prompt: Prompt | None = None
-    lookup: Lookup | None = None
-    deadline: float | None = None
-    """When `match` stops asking for time."""
-    num_local_tokens: int = 0
-    running: bool = False
-    stale: bool = False
-    """Whether its blocks may predate a reset."""
-    offered_tokens: int = 0
-    """The chunks up to here have had their chance to be stored."""
-    confirmed_step: int = 0
-    """Before this step, it may rest on another connector's load that is yet to fail."""
+from kvferry.scheduler_side.tracked import Tracked
 
 
 class Scheduler(SchedulerHalf):
@@ -50,154 +34,140 @@ class Scheduler(SchedulerHalf):
         num_ranks: int,
         namespace: str,
         lookup_timeout_s: float,
+        writes_tiers: bool = True,
+        observer: Observer | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._geometry = geometry
-        self._tiers = tiers
-        self._num_ranks = num_ranks
-        self._namespace = namespace
-        self._lookup_timeout_s = lookup_timeout_s
-        self._clock = clock
-        self.index = Index(policy)
+        self._geometry, self._tiers, self._clock = geometry, tiers, clock
+        self._num_ranks, self._writes_tiers = num_ranks, writes_tiers
+        self.index = Index(policy, observer)
         self.ledger = Ledger(self.index, blocks, num_ranks)
-        self.counts: Counter[tuple[str, int | None]] = Counter()
-        self._planner = Planner(geometry, self.index, blocks)
+        self.samples: deque[Sample] = deque(maxlen=1 << 16)
+        """Measurements, for whoever cares to take them."""
+        self._planner = Planner(geometry, self.index, blocks, observer)
+        self._matcher = Matcher(geometry, self.index, tiers, namespace, lookup_timeout_s, clock)
         self._positional_groups = [g for g, group in geometry.groups.items() if not group.recurrent]
         self._hellos: dict[int, Hello] = {}
-        self._shards: list[str] = []
-        self._requests: dict[str, _Tracked] = {}
+        self._epoch = 0
+        self._requests: dict[str, Tracked] = {}
+        self._touch_after: list[tuple[int, list[bytes]]] = []
         self._plan = Plan()
         self._step = 0
         self._confirmed_step = 0
 
     @override
     def add_request(self, request: Request) -> None:
-        tracked = self._requests[request.request_id] = _Tracked(request)
-        self._look_up(tracked)
-
-    def _prompt(self, tracked: _Tracked) -> Prompt | None:
-        """None until the ranks and the request's scope are known, and if it has no scope."""
-        request = tracked.request
-        known = not tracked.prompt and self._shards and request.scope.done()
-        if known and (scope := request.scope.result()):
-            tracked.prompt = Prompt(self._geometry, request.tokens, scope)
-        return tracked.prompt
-
-    def _look_up(self, tracked: _Tracked) -> None:
-        if not tracked.lookup and self._tiers.usable() and (prompt := self._prompt(tracked)):
-            if keys := prompt.keys(prompt.ends()):
-                tracked.lookup = self._tiers.look_up(self._namespace, self._shards, keys)
-
-    def _held(self, tracked: _Tracked) -> Held:
-        answers = tracked.lookup.answers() if tracked.lookup else {}
-        return {tier: answers.get(tier, frozenset()) for tier in self._tiers.usable()}
+        tracked = Tracked(request, self._clock() + request.handoff_wait_s)
+        tracked.lookup = self._matcher.start_lookup(tracked)
+        self._requests[request.request_id] = tracked
 
     @override
     def match(self, request_id: str, num_local_tokens: int) -> int | None:
         tracked = self._requests[request_id]
         if tracked.running:  # It was preempted, and has grown since its lookup.
-            tracked = self._requests[request_id] = _Tracked(tracked.request)
+            tracked = self._requests[request_id] = Tracked(tracked.request)
         tracked.stale = False
         tracked.num_local_tokens = num_local_tokens
-        if tracked.deadline is None:
-            tracked.deadline = self._clock() + self._lookup_timeout_s
-        may_wait = self._clock() < tracked.deadline
-        if not (prompt := self._prompt(tracked)):
-            unknown = not self._shards or not tracked.request.scope.done()
-            return None if unknown and may_wait else 0
-
-        self._look_up(tracked)
-        # Read before the answers, so that none can arrive unseen in between.
-        answered = not tracked.lookup or tracked.lookup.done()
-        held = self._held(tracked).values()
-
-        def is_ready(key: bytes) -> bool:
-            entry = self.index.get(key)
-            return bool(entry and entry.ready) or any(key in keys for keys in held)
-
-        def is_coming(key: bytes) -> bool:
-            return not answered or self.index.get(key) is not None or is_ready(key)
-
-        hit = prompt.longest_hit(num_local_tokens, is_ready)
-        in_doubt = may_wait and (not answered or self.ledger.num_sends)
-        if in_doubt and prompt.longest_hit(num_local_tokens, is_coming) > hit:
-            return None
-        return hit - num_local_tokens
+        hit = self._matcher.match(tracked, num_local_tokens, self.ledger.num_sends > 0)
+        return None if hit is None else hit - num_local_tokens
 
     @override
-    def start_load(self, request_id: str, num_tokens: int) -> None:
+    def start_load(self, request_id: str, num_tokens: int) -> Counter[int | None]:
         tracked = self._requests[request_id]
         prompt = tracked.prompt
         assert prompt is not None, "a load follows a hit"
         tokens = range(tracked.num_local_tokens, tracked.num_local_tokens + num_tokens)
-        transfer = self._planner.load(request_id, prompt, tokens, self._held(tracked))
+        transfer = self._planner.load(request_id, prompt, tokens, self._matcher.held(tracked))
         self.index.touch(prompt.keys(prompt.ends()), request_id)
         self.ledger.open_receive(request_id, transfer)
-        self._plan.loads.append(Load(request_id, transfer.chunks, self._namespace))
+        load = Load(request_id, transfer.chunks, self._matcher.namespace, self._epoch)
+        self._plan.loads.append(load)
+        return transfer.source_tokens
 
     @override
     def plan(self, step: Step) -> Plan:
         self._step += 1
         if step.unconfirmed_steps:
             self._confirmed_step = self._step + step.unconfirmed_steps
-        requests = self._requests
+        requests, scheduled = self._requests, step.scheduled_tokens
         for request_id in step.started:
-            tracked = requests[request_id]
-            tracked.running = True
-            tracked.offered_tokens = 0
-            tracked.confirmed_step = self._confirmed_step
-        chunk_tokens, scheduled = self._geometry.chunk_tokens, step.scheduled_tokens
+            self._start(requests[request_id])
         for request_id, num_tokens in step.computed_tokens:
             tracked = requests[request_id]
             num_tokens += scheduled[request_id]
-            if num_tokens - tracked.offered_tokens >= chunk_tokens:
+            if num_tokens >= tracked.due_tokens:
                 self._store(tracked, tracked.offered_tokens, num_tokens)
         for request_id, boundaries in step.boundaries.items():
             if request_id in requests:
                 self._store(requests[request_id], 0, 0, boundaries)
         plan, self._plan = self._plan, Plan()
+        plan.namespace = self._matcher.namespace
         return plan
 
+    def _start(self, tracked: Tracked) -> None:
+        tracked.running = True
+        tracked.offered_tokens = tracked.due_tokens = 0
+        tracked.confirmed_step = self._confirmed_step
+        if num_tokens := tracked.request.tokens.num_tokens - tracked.num_local_tokens:
+            for tier in (None, *self._tiers.usable()):
+                self.samples.append(Sample("lookup_tokens", tier, num_tokens))
+
+    def _storable(self, tracked: Tracked) -> Prompt | None:
+        trusted = tracked.running and not tracked.stale and self._step >= tracked.confirmed_step
+        return self._matcher.prompt(tracked) if trusted and tracked.request.may_store else None
+
     def _store(
-        self, tracked: _Tracked, start: int, stop: int, boundaries: Sequence[Boundary] = ()
+        self, tracked: Tracked, start: int, stop: int, boundaries: Sequence[Boundary] = ()
     ) -> None:
         """Stores the chunks that end above `start` and at most at `stop`, and the boundaries."""
-        trusted = tracked.running and not tracked.stale and self._step >= tracked.confirmed_step
-        if not trusted or not (prompt := self._prompt(tracked)):
+        if not (prompt := self._storable(tracked)):
             return
         # Tokens beyond the hashed ones are drafts or placeholders, and `ends` leaves them out.
         ends = prompt.ends(start, stop)
-        candidates: list[tuple[int, int, int | None]]
-        candidates = [(g, end, None) for end in ends for g in self._positional_groups]
-        candidates += [
-            (group_id, end, block_id)
-            for group_id, block_id, end in boundaries
-            if group_id in self._geometry.groups and end in prompt.ends(end - 1, end)
-        ]
-        tiers_lacking = {}
-        if held := self._held(tracked):
-            for group_id, end, block_id in candidates:
-                key = prompt.key(group_id, end)
-                is_new = end > tracked.offered_tokens or block_id is not None
-                if is_new and key not in self.ledger.keys_being_written:
-                    tiers_lacking[key] = [tier for tier, keys in held.items() if key not in keys]
-        if ends:
-            tracked.offered_tokens = ends[-1]
-        request_id = tracked.request.request_id
-        transfer = self._planner.store(request_id, prompt, candidates, tiers_lacking)
+        places = [(g, end, None) for end in ends for g in self._positional_groups]
+        states = [(g, end, b) for g, b, end in boundaries if end in prompt.ends(end - 1, end)]
+        held = self._matcher.held(tracked) if self._writes_tiers else {}
+        candidates = []
+        for group_id, end, block_id in (*places, *states):
+            key, tiers = prompt.key(group_id, end), []
+            is_new = end > tracked.offered_tokens or block_id is not None
+            if held and is_new and key not in self.ledger.keys_being_written:
+                tiers = [tier for tier, keys in held.items() if key not in keys]
+            candidates.append(Candidate(key, group_id, end, block_id, tiers))
+        tracked.offered_tokens = ends[-1] if ends else tracked.offered_tokens
+        tracked.due_tokens = prompt.next_end(tracked.offered_tokens)
+        transfer = self._planner.store(tracked.request, candidates)
         if transfer.chunks:
             store_id = self.ledger.open_send(transfer)
             self._plan.stores.append(
-                Store(store_id, transfer.chunks, self._namespace, prompt.files)
+                Store(store_id, transfer.chunks, self._matcher.namespace, self._epoch, prompt.files)
             )
+            if any(chunk.tiers for chunk in transfer.chunks):
+                tracked.last_tier_store = store_id
 
     @override
-    def finish_request(self, request_id: str, num_settled_tokens: int) -> None:
+    def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
         tracked = self._requests.pop(request_id)
         if self.ledger.abort_receive(request_id):
             self._plan.cancelled.append(request_id)
         # From the start: the pool may have evicted the head, or had no room, while it ran.
         self._store(tracked, 0, num_settled_tokens)
+        if not (self._tiers.usable() and (prompt := self._storable(tracked))):
+            return False
+        keys = prompt.keys(prompt.ends())
+        if tracked.last_tier_store is not None:
+            self._touch_after.append((tracked.last_tier_store, keys))
+            self._touch_written_prompts()
+        return not self.ledger.keys_being_written.isdisjoint(keys)
+
+    def _touch_written_prompts(self) -> None:
+        """A head is written before its tail, so a tier would otherwise evict it first."""
+        waiting, self._touch_after = self._touch_after, []
+        for store_id, keys in waiting:
+            if self.ledger.is_open(store_id):
+                self._touch_after.append((store_id, keys))
+            else:
+                self._tiers.touch(self._matcher.namespace, self._matcher.shards, keys)
 
     @override
     def update_connector_output(self, output: Output) -> None:
@@ -206,38 +176,49 @@ class Scheduler(SchedulerHalf):
                 self._greet(hello)
             for fault in report.faults:
                 self._tiers.note_fault(*fault)
-            self.counts.update(report.counts)
+            self.samples += report.samples
         for request_id, transfer in self.ledger.record(output):
             if transfer.failed:
                 # What the tiers said is wrong, and would keep the chunks from being stored again.
-                self._requests[request_id].lookup = None
-                self.counts["failed_loads", None] += 1
+                tracked = self._requests[request_id]
+                tracked.lookup = tracked.next_lookup = None
+            name = "failed_load_tokens" if transfer.failed else "hit_tokens"
+            self.samples += [Sample(name, *source) for source in transfer.source_tokens.items()]
+        if report and self._touch_after:
+            self._touch_written_prompts()
 
     def _greet(self, hello: Hello) -> None:
         self._hellos[hello.rank] = hello
-        if len(self._hellos) == self._num_ranks and not self._shards:
+        if len(self._hellos) == self._num_ranks and not self._matcher.shards:
             self.index.add_slots(min(hello.num_slots for hello in self._hellos.values()))
-            self._shards = sorted({hello.shard for hello in self._hellos.values()})
+            self._matcher.shards = sorted({hello.shard for hello in self._hellos.values()})
+        if hello.epoch > self._epoch:
+            self._epoch = hello.epoch
+            # The workers were idle at the clear, so whatever is still being copied came after it.
+            self.index.clear(keep_unready=True)
+            for tracked in self._requests.values():
+                tracked.lookup = tracked.next_lookup = None
 
     @override
     def release_blocks(self) -> None:
         while self._plan.stores:
             self.ledger.withdraw_send(self._plan.stores.pop().store_id)
+        self._touch_written_prompts()
         self._plan.fence |= self.ledger.release_blocks()
 
     @override
     def reset(self) -> None:
         self.index.clear()
         # Nothing identifies the new weights, so no other engine may share what follows.
-        self._namespace = secrets.token_hex(8)
+        self._matcher.namespace = secrets.token_hex(8)
         for tracked in self._requests.values():
             tracked.stale = True
-            tracked.lookup = None
+            tracked.lookup = tracked.next_lookup = None
 
     @property
     @override
     def has_pending_work(self) -> bool:
-        return not self._shards or self.ledger.num_sends > 0
+        return not self._matcher.shards or self.ledger.num_sends > 0
 
     @property
     @override
@@ -247,4 +228,5 @@ class Scheduler(SchedulerHalf):
     def assert_idle(self) -> None:
         """Checks that an engine without requests or pending work has left nothing behind."""
         assert not self._requests
+        assert not self._touch_after
         self.ledger.assert_idle()

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence, Set
 from queue import Empty, SimpleQueue
 
 from kvferry.tiers.chunk import tier_key
-from kvferry.tiers.interface import Tier
+from kvferry.tiers.interface import Tier, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +21,23 @@ _FIRST_PROBE_S = 0.25
 _SLOWEST_PROBE_S = 10.0
 _QUIET_S = 30.0
 """Faults that are closer together than this belong to one outage."""
+_MEASURE_S = 1.0
 _PROBE_KEY = tier_key("0" * 16, "probe", b"")
 
 
 class Lookup:
     def __init__(
-        self, namespace: str, shards: Sequence[str], keys: Sequence[bytes], asked: list["_Watch"]
+        self,
+        namespace: str,
+        shards: Sequence[str],
+        keys: Sequence[bytes],
+        asked: list["_Watch"],
+        measures: bool,
     ) -> None:
         self._namespace, self._shards, self._keys = namespace, shards, keys
         self._asked = asked
         self._answers: dict[int, Set[bytes]] = {}
+        self.measures = measures
 
     def ask(self, number: int, tier: Tier) -> None:
         names = [tier_key(self._namespace, s, key) for key in self._keys for s in self._shards]
@@ -55,6 +62,10 @@ class _Watch:
         self._timeout_s = timeout_s
         self.queue: SimpleQueue[Lookup | None] = SimpleQueue()
         self.faults: Counter[str] = Counter()
+        self.num_faults = 0
+        self.usage: Usage | None = None
+        self._measured = 0.0
+        self.probed = threading.Event()
         self._lock = threading.Lock()
         self._down = False
         self._probe_delay_s = _FIRST_PROBE_S
@@ -75,6 +86,7 @@ class _Watch:
         is_outage = cause in ("error", "timeout")
         with self._lock:
             self.faults[cause] += 1
+            self.num_faults += 1
             now = time.monotonic()
             # Writes fail in an outage too, and may be the first to notice it.
             kind = "outage" if is_outage or cause == "write_error" else cause
@@ -93,6 +105,7 @@ class _Watch:
 
     def _serve(self) -> None:
         self._try(None)
+        self.probed.set()
         while not self._closing:
             try:
                 lookup = self.queue.get(timeout=self._probe_delay_s if self._down else None)
@@ -107,10 +120,14 @@ class _Watch:
     def _try(self, lookup: Lookup | None) -> bool:
         started = self._busy_since = time.monotonic()
         try:
+            if not lookup or lookup.measures:
+                self._measure()
             if lookup:
                 lookup.ask(self.number, self._tier)
             else:
                 self._tier.contains([_PROBE_KEY])
+            if started - self._measured > _MEASURE_S:  # Other engines fill the tier too.
+                self._measure()
         except Exception as error:
             if self._down:
                 self._last_fault["outage"] = time.monotonic()
@@ -120,6 +137,9 @@ class _Watch:
         finally:
             self._busy_since = None
         return bool(lookup) or time.monotonic() - started <= self._timeout_s
+
+    def _measure(self) -> None:
+        self.usage, self._measured = self._tier.usage(), time.monotonic()
 
     def _recover(self) -> None:
         with self._lock:
@@ -138,16 +158,28 @@ class Directory:
     def __init__(self, tiers: Sequence[tuple[str, Tier]], timeout_s: float) -> None:
         """Takes each tier with its printable name, and closes it in the end."""
         self.watches = [_Watch(n, name, tier, timeout_s) for n, (name, tier) in enumerate(tiers)]
+        self._last_touch: Lookup | None = None
+        for watch in self.watches:  # So that the first metrics are true.
+            watch.probed.wait(timeout_s)
 
     def usable(self) -> Sequence[int]:
         return [watch.number for watch in self.watches if watch.is_usable()]
 
-    def look_up(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> Lookup:
+    def look_up(
+        self, namespace: str, shards: Sequence[str], keys: Sequence[bytes], measures: bool = False
+    ) -> Lookup:
         asked = [watch for watch in self.watches if watch.is_usable()]
-        lookup = Lookup(namespace, shards, keys, asked)
+        lookup = Lookup(namespace, shards, keys, asked, measures)
         for watch in asked:
             watch.queue.put(lookup)
         return lookup
+
+    def touch(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> None:
+        self._last_touch = self.look_up(namespace, shards, keys, measures=True)
+
+    def is_settled(self) -> bool:
+        """Whether each tier's usage takes in all that has been written."""
+        return not self._last_touch or self._last_touch.done()
 
     def note_fault(self, tier: int, cause: str, detail: str) -> None:
         self.watches[tier].note_fault(cause, detail)

@@ -9,7 +9,7 @@ called again later, and must then reconnect unaided.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from kvferry.tiers.url import TierUrl
@@ -22,6 +22,13 @@ KEY_PATTERN = r"[0-9a-f]{16}-[0-9a-f]{32}"
 
 Value = Sequence[memoryview]
 """The parts of one value. It is stored, and read back, as their concatenation."""
+
+
+class Usage(NamedTuple):
+    used_bytes: int
+    capacity_bytes: int | None
+    num_evictions: int
+    """Since any fixed moment."""
 
 
 class Tier(ABC):
@@ -62,6 +69,14 @@ class Tier(ABC):
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
         """Removes the keys that exist."""
+
+    def usage(self) -> Usage | None:
+        """Measures the tier within milliseconds, if it can."""
+        return None
+
+    def clear(self, namespace: str | None = None) -> int:
+        """Removes one namespace's values, or all of kvferry's. Returns how many went."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be cleared.")
 
     @abstractmethod
     def close(self) -> None:

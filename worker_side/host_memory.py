@@ -1,6 +1,6 @@
 """Page-locked host memory, cut into equal slots.
 
-It is an anonymous mapping: it has no name, so it goes with the process however that ends.
+The mapping has no name in any file system, so it goes with the process however that ends.
 """
 
 import mmap
@@ -16,7 +16,8 @@ _PIECE_BYTES = 1 << 30
 
 
 class HostMemory:
-    def __init__(self, device: Device, num_slots: int, slot_bytes: int) -> None:
+    def __init__(self, device: Device, num_slots: int, slot_bytes: int, fd: int = -1) -> None:
+        """Maps `fd` if one is given, to share the memory with other processes."""
         self._device = device
         self._locked: list[torch.Tensor] = []
         self.num_slots = num_slots
@@ -25,7 +26,7 @@ class HostMemory:
         if not (num_bytes := num_slots * self.slot_bytes):
             return
         try:
-            mapping = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(fd, num_bytes, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)
             for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
                 with suppress(OSError):  # Sandboxed kernels lack some of these.
                     mapping.madvise(advice)

@@ -27,6 +27,8 @@ class StoreJob:
     """Guards the slots."""
     unwritten: set[tuple[int, bytes]] = field(default_factory=set)
     """Tier and key. What is left at the end has been dropped."""
+    written: list[tuple[int, int, float]] = field(default_factory=list)
+    """For each chunk that a tier took: the tier, the bytes, and the time."""
 
 
 Task = Callable[[int], None]

@@ -87,7 +87,7 @@ class _Mover:
         table = work.table
         if self._is_host:
             for numbers, host in zip(work.row_numbers, work.hosts, strict=True):
-                stream.run(partial(self._index_rows, table, torch.from_numpy(numbers), host))
+                stream.run(partial(self._index_host_rows, table, numbers, host))
             return
         numbers = np.concatenate(work.row_numbers)
         if (rows := table.contiguous(numbers)) is not None:
@@ -108,6 +108,20 @@ class _Mover:
             torch.index_select(table.rows, 0, index, out=packed)
         else:
             table.rows.index_put_((index,), packed)
+
+    def _index_host_rows(
+        self, table: RowTable, numbers: NDArray[np.int64], host: torch.Tensor
+    ) -> None:
+        # NumPy moves each row with one memcpy. torch scatters element by element, a fifth slower,
+        # and would start a team of spinning threads for each of ours.
+        rows = table.rows.numpy()
+        if self._to_host:
+            if rows.flags.c_contiguous:
+                rows.take(numbers, 0, host.numpy(), "clip")
+            else:
+                torch.index_select(table.rows, 0, torch.from_numpy(numbers), out=host)
+        else:
+            rows[numbers] = host.numpy()
 
     def _cross_bus(self, rows: torch.Tensor, hosts: list[torch.Tensor]) -> None:
         for host, part in zip(hosts, rows.split([len(host) for host in hosts]), strict=True):

@@ -2,7 +2,7 @@
 
 import threading
 
-from kvferry.connectors.messages import Ack, Cause, Fault, Hello, Receipts, Report
+from kvferry.connectors.messages import Ack, Cause, Fault, Hello, Receipts, Report, Sample
 
 _NO_RECEIPTS = Receipts()
 
@@ -17,6 +17,10 @@ class Outbox:
     def _open_report(self) -> Report:
         self._report = self._report or Report()
         return self._report
+
+    def hello(self, hello: Hello) -> None:
+        with self._lock:
+            self._open_report().hellos.append(hello)
 
     def loaded(self, request_id: str, ok: bool) -> None:
         with self._lock:
@@ -34,9 +38,9 @@ class Outbox:
         with self._lock:
             self._open_report().faults.append(Fault(tier, cause, detail))
 
-    def count(self, name: str, tier: int | None, amount: int) -> None:
+    def sample(self, name: str, tier: int | None, value: float) -> None:
         with self._lock:
-            self._open_report().counts[name, tier] += amount
+            self._open_report().samples.append(Sample(name, tier, value))
 
     def take_receipts(self) -> Receipts:
         if not self._loads:

@@ -86,7 +86,7 @@ class TierChannel:
         shard: str,
         model: str,
     ) -> None:
-        self._number, self._tier = number, tier
+        self._number, self.tier = number, tier
         self._copier, self._pool, self._outbox = copier, pool, outbox
         self._shard, self._model = shard, model
         size = self._batch_size = _batch_size(copier.slot_bytes)
@@ -128,7 +128,7 @@ class TierChannel:
     ) -> list[torch.Tensor] | None:
         keys = self._keys(job.load.namespace, chunks)
         slots = [self._staging.slot(first_slot + n) for n in range(len(chunks))]
-        lengths = self._tier.read(keys, [_view(slot) for slot in slots])
+        lengths = self.tier.read(keys, [_view(slot) for slot in slots])
         bad_keys = []
         for chunk, key, slot, length in zip(chunks, keys, slots, lengths, strict=True):
             try:
@@ -139,10 +139,13 @@ class TierChannel:
                     raise CorruptChunk("it has the wrong shape")
             except CorruptChunk as error:
                 self._outbox.fault(self._number, "corrupt", f"chunk {key} is removed: {error}")
-                bad_keys.append(key)
+                # Damage seldom comes alone, and each bad chunk would fail a load of its own.
+                rest = job.load.chunks[job.load.chunks.index(chunk) :]
+                bad_keys += self._keys(job.load.namespace, [c for c in rest if c.slot is None])
+                break
         if bad_keys:
             # Otherwise lookups would go on finding them, and nothing would replace them.
-            self._tier.delete(bad_keys)
+            self.tier.delete(bad_keys)
             return None
         return [slot[HEADER_BYTES:] for slot in slots]
 
@@ -176,7 +179,7 @@ class TierChannel:
         """Returns the chunks that the tier lacks, each with its bytes in host memory."""
         if job.writing.abandoned:
             return []
-        present = self._tier.contains(self._keys(job.store.namespace, chunks))
+        present = self.tier.contains(self._keys(job.store.namespace, chunks))
         pooled, unpooled = [], []
         for chunk, is_present in zip(chunks, present, strict=True):
             if is_present:
@@ -211,16 +214,17 @@ class TierChannel:
                 )
                 for key, (chunk, host) in zip(keys, payloads, strict=True)
             ]
-        stored = self._tier.write(keys, values)
+        stored = self.tier.write(keys, values)
         for chunk in itertools.compress(chunks, stored):
             job.unwritten.discard((self._number, chunk.key))
+            job.written.append((self._number, self._copier.num_bytes(chunk), time.monotonic()))
         if not all(stored):
             self._outbox.fault(self._number, "full", "there is no room for new chunks")
 
     def close(self, deadline: float) -> None:
         """Every job has ended. A tier that still holds a thread is left open."""
         if self._readers.close(deadline) & self._writers.close(deadline):
-            self._tier.close()
+            self.tier.close()
         self._staging.close()
 
 

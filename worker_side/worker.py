@@ -1,36 +1,41 @@
-"""The worker half: starts a plan's transfers, holds them to their deadlines, and reports them.
+"""The worker half: owns one rank's resources, and holds its transfers to their deadlines."""
 
-Everything here runs on the engine's thread or in a copy's completion, and only hands work to
-other threads. A transfer is reported by its countdown, so it is reported exactly once.
-"""
-
+import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 import torch
 from typing_extensions import override
 
-from kvferry.connectors.interface import WorkerHalf
-from kvferry.connectors.messages import Chunk, Hello, Load, Plan, Receipts, Report, Store
+from kvferry.connectors.interface import Busy, WorkerHalf
+from kvferry.connectors.messages import Hello, Plan, Receipts, Report
 from kvferry.connectors.records import Geometry
-from kvferry.tiers.interface import Tier
+from kvferry.tiers.interface import Tier, aligned
 from kvferry.worker_side.copier import Copier
 from kvferry.worker_side.countdown import Countdown
 from kvferry.worker_side.host_memory import HostMemory
 from kvferry.worker_side.jobs import LoadJob, StoreJob
 from kvferry.worker_side.outbox import Outbox
+from kvferry.worker_side.shared_pool import SharedPool
 from kvferry.worker_side.streams import Device
 from kvferry.worker_side.tier_channel import TierChannel
+from kvferry.worker_side.transfers import Transfers
 
-PIN_TIMEOUT_S = 2.0
-"""How long a chunk that has no slot keeps its blocks pinned, waiting for a tier to take it."""
-WRITE_TIMEOUT_S = 10.0
-"""How long a store keeps its slots pinned. What a tier has not taken by then is dropped."""
-_FLUSH_S = 3.0  # vLLM gives a worker five seconds to exit.
+# vLLM gives a worker five seconds to exit.
+_FLUSH_S = 2.5
+_DRAIN_S = 1.0
+_JOIN_S = 0.5
 _DEADLINE_CHECK_S = 0.02
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    shard: int = 0
+    """Ranks with the same shard hold the same bytes."""
+    engine: str | None = None
+    """If there are such ranks: a name by which they find each other."""
 
 
 class Worker(WorkerHalf):
@@ -41,124 +46,67 @@ class Worker(WorkerHalf):
         device: Device,
         *,
         num_slots: int,
-        rank: int = 0,
+        rank: Rank = Rank(),  # noqa: B008
         tiers: Sequence[Tier] = (),
         load_timeout_s: float = 10.0,
         model: str = "",
     ) -> None:
-        """`layers` holds each group's tensors, indexed by block id. It closes `tiers` in the end."""
-        self._device = device
-        self._load_timeout_s = load_timeout_s
+        """`layers` holds each group's tensors, indexed by block id. It takes over `tiers`."""
+        self._device, self._tiers, self._load_timeout_s = device, tiers, load_timeout_s
         self._loads: dict[str, LoadJob] = {}
         self._stores: dict[int, StoreJob] = {}
-        self._next_check = 0.0
-        self._suspended = False
+        self._namespaces: set[str] = set()
         self._channels: list[TierChannel] = []
+        self._next_check = 0.0
+        self._suspended = self._is_replica = False
         with ExitStack() as stack:
-            self._copier = Copier(geometry, layers, device)
-            stack.callback(self._copier.close)
-            self._pool = HostMemory(device, num_slots, self._copier.slot_bytes)
-            stack.callback(self._pool.close)
-            shard = f"{rank}/{self._copier.layout_digest()}"
-            self._outbox = Outbox(Hello(rank, num_slots, shard))
-            stack.callback(self._close_channels)
+            stack.callback(self._close_tiers)
+            copier = stack.enter_context(closing(Copier(geometry, layers, device)))
+            fd = -1
+            if rank.engine:
+                num_bytes = num_slots * aligned(copier.slot_bytes)
+                shared = SharedPool(f"{rank.engine}/{rank.shard}", num_bytes)
+                stack.callback(shared.close)
+                fd, self._is_replica = shared.fd, not shared.is_owner
+            pool = stack.enter_context(
+                closing(HostMemory(device, num_slots, copier.slot_bytes, fd))
+            )
+            shard = f"{rank.shard}/{copier.layout_digest()}"
+            self._hello = Hello(rank.number, num_slots, shard)
+            outbox = self._outbox = Outbox(self._hello)
             for number, tier in enumerate(tiers):
-                self._channels.append(
-                    TierChannel(
-                        number,
-                        tier,
-                        self._copier,
-                        self._pool,
-                        self._outbox,
-                        shard=shard,
-                        model=model,
-                    )
-                )
+                channel = TierChannel(number, tier, copier, pool, outbox, shard=shard, model=model)
+                self._channels.append(channel)
+            self._transfers = Transfers(copier, pool, self._channels, outbox)
             self._resources = stack.pop_all()
 
     @override
     def before_step(self, plan: Plan) -> None:
+        self._namespaces.add(plan.namespace)
         if plan.fence:
-            self._wait_for([job.copying for job in self._stores.values()])
+            self._drain([job.copying for job in self._stores.values()])
 
     @override
     def start_loads(self, plan: Plan) -> None:
         for request_id in plan.cancelled:
             if job := self._loads.get(request_id):
                 job.filling.abandon()
-        if plan.loads:
-            after = self._device.record_compute()
-            for load in plan.loads:
-                self._start_load(load, after)
-
-    def _start_load(self, load: Load, after: object) -> None:
-        filling = Countdown(self._load_timeout_s, partial(self._outbox.loaded, load.request_id))
-        job = self._loads[load.request_id] = LoadJob(load, after, filling)
-        if self._suspended or not load.chunks:
-            filling.abandon()
-            return
-        for number, channel in enumerate(self._channels):
-            channel.load(job, [c for c in load.chunks if c.slot is None and c.tiers[0] == number])
-        pooled = [chunk for chunk in load.chunks if chunk.slot is not None]
-        self._copy_pooled(pooled, after, filling, lambda ok: ok or filling.abandon(), to_host=False)
+        after = self._device.record_compute() if plan.loads else None
+        for load in plan.loads:
+            refuse = self._suspended or load.epoch < self._hello.epoch
+            job = self._transfers.load(load, after, self._load_timeout_s, refuse=refuse)
+            self._loads[load.request_id] = job
 
     @override
     def start_stores(self, plan: Plan) -> None:
-        if plan.stores:
-            after = self._device.record_compute()
-            for store in plan.stores:
-                self._start_store(store, after)
-
-    def _start_store(self, store: Store, after: object) -> None:
-        unwritten = {(tier, chunk.key) for chunk in store.chunks for tier in chunk.tiers}
-        has_writes, filled = bool(unwritten), False
-
-        def on_written(ok: bool) -> None:
-            for tier, num_dropped in Counter(tier for tier, _ in unwritten.copy()).items():
-                self._outbox.count("dropped_stores", tier, num_dropped)
-            if has_writes:
-                self._outbox.written(store.store_id, ok)
-
-        def on_filled(ok: bool) -> None:
-            nonlocal filled
-            filled = ok
-            for number, channel in enumerate(self._channels if ok else ()):
-                channel.store(job, [chunk for chunk in store.chunks if number in chunk.tiers])
-            job.writing.finish_part()
-
-        copying = Countdown(PIN_TIMEOUT_S, lambda _: self._outbox.copied(store.store_id, filled))
-        job = StoreJob(store, after, copying, Countdown(WRITE_TIMEOUT_S, on_written), unwritten)
-        self._stores[store.store_id] = job
-        if self._suspended:
-            job.copying.abandon()
-            job.writing.abandon()
-            return
-        pooled = [chunk for chunk in store.chunks if chunk.slot is not None and chunk.block_ids]
-        self._copy_pooled(pooled, after, copying, on_filled, to_host=True)
-
-    def _copy_pooled(
-        self,
-        chunks: Sequence[Chunk],
-        after: object,
-        countdown: Countdown,
-        then: Callable[[bool], object],
-        *,
-        to_host: bool,
-    ) -> None:
-        """Copies between blocks and slots, as the countdown's creating part."""
-        if not countdown.enter():
-            return
-
-        def on_done(ok: bool) -> None:
-            then(ok)
-            countdown.finish_part()
-            countdown.leave()
-
-        if chunks:
-            slots = (self._pool.slot(chunk.slot) for chunk in chunks if chunk.slot is not None)
-            self._copier.start(chunks, slots, after, on_done, to_host=to_host)
-        else:
-            on_done(True)
+        after = self._device.record_compute() if plan.stores else None
+        for store in plan.stores:
+            # A replica only agrees: the pool's owner stores the same bytes.
+            chunks = () if self._is_replica else store.chunks
+            if store.epoch < self._hello.epoch:
+                chunks = [chunk for chunk in chunks if chunk.block_ids]
+            job = self._transfers.store(store, chunks, after, refuse=self._suspended)
+            self._stores[store.store_id] = job
 
     @override
     def take_receipts(self) -> Receipts:
@@ -188,34 +136,56 @@ class Worker(WorkerHalf):
             if store.copying.done.is_set() and store.writing.done.is_set():
                 del self._stores[store_id]
 
-    def _wait_for(self, countdowns: Iterable[Countdown]) -> None:
+    def _drain(self, countdowns: Sequence[Countdown], timeout_s: float = math.inf) -> int:
+        """Returns how many have not ended in time. A wait for a tier has its own deadline."""
+        deadline = time.monotonic() + timeout_s
         for countdown in countdowns:
-            while not countdown.done.wait(_DEADLINE_CHECK_S):
+            while time.monotonic() < deadline and not countdown.done.wait(_DEADLINE_CHECK_S):
                 self._check_deadlines()
+        return sum(not countdown.done.is_set() for countdown in countdowns)
+
+    def _block_users(self) -> list[Countdown]:
+        loads = [job.filling for job in self._loads.values()]
+        return loads + [job.copying for job in self._stores.values()]
+
+    def _slot_users(self) -> list[Countdown]:
+        return [job.writing for job in self._stores.values()]
+
+    def _require_idle(self, call: str, timeout_s: float) -> None:
+        self._drain(self._block_users() + self._slot_users(), timeout_s)
+        self._check_deadlines()
+        if count := len(self._loads) + len(self._stores):
+            raise Busy(f"kvferry refused to {call}: {count} transfer(s) still in flight.")
 
     @override
     def suspend(self) -> None:
         self._suspended = True
-        loads = [job.filling for job in self._loads.values()]
-        self._wait_for(loads + [job.copying for job in self._stores.values()])
+        self._drain(self._block_users())
 
     @override
     def resume(self) -> None:
         self._suspended = False
 
     @override
+    def clear(self, timeout_s: float) -> int:
+        self._require_idle("clear", timeout_s)
+        self._hello = self._hello._replace(epoch=self._hello.epoch + 1)
+        self._outbox.hello(self._hello)
+        return sum(tier.clear(namespace) for tier in self._tiers for namespace in self._namespaces)
+
+    @override
     def close(self) -> None:
-        for load in self._loads.values():
-            load.filling.abandon()
-        deadline = time.monotonic() + _FLUSH_S
-        for store in self._stores.values():
-            store.writing.done.wait(max(0, deadline - time.monotonic()))
-            store.writing.abandon()
-            store.copying.abandon()
-        self.suspend()
+        self._drain(self._slot_users(), _FLUSH_S)
+        for countdown in self._block_users() + self._slot_users():
+            countdown.abandon()
+        # What is left is on the device. Memory stays page-locked for as long as that lasts.
+        self._require_idle("shut down", _DRAIN_S)
+        self._suspended = True
         self._resources.close()
 
-    def _close_channels(self) -> None:
-        deadline = time.monotonic() + 0.5
+    def _close_tiers(self) -> None:
+        deadline = time.monotonic() + _JOIN_S
         for channel in self._channels:
             channel.close(deadline)
+        for tier in self._tiers[len(self._channels) :]:  # Start-up failed before their turn.
+            tier.close()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import BlockHash, make_block_hash_with_group_id
 
 
 class VllmBlockPool:
@@ -21,6 +22,10 @@ class VllmBlockPool:
 
     def unpin(self, block_ids: Sequence[int]) -> None:
         self._pool.free_blocks(map(self._pool.blocks.__getitem__, reversed(block_ids)))
+
+    def holds(self, block_id: int, group_id: int, block_hash: BlockHash) -> bool:
+        named = make_block_hash_with_group_id(block_hash, group_id)
+        return self._pool.blocks[block_id].block_hash == named
 
     def forget_contents(self) -> None:
         """Empties vLLM's prefix cache, even of blocks that are in use."""

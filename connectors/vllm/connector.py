@@ -4,6 +4,8 @@ vLLM makes one instance beside its scheduler and one in each worker. Each uses o
 """
 
 import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, cast
@@ -11,6 +13,7 @@ from typing import Any, cast
 import torch
 from typing_extensions import override
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -19,19 +22,26 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, get_reusable_prefix_length
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvferry.connectors import records
 from kvferry.connectors.config import Config
-from kvferry.connectors.messages import Output, Plan, Receipts, Report
+from kvferry.connectors.messages import Output, Plan, Receipts, Report, Sample
+from kvferry.connectors.vllm.admin import offer_clear
 from kvferry.connectors.vllm.block_pool import VllmBlockPool
+from kvferry.connectors.vllm.events import EventLog
 from kvferry.connectors.vllm.fingerprint import start_hashing_weights
+from kvferry.connectors.vllm.parent import engine_transfer_config
+from kvferry.connectors.vllm.plugin import NAME
+from kvferry.connectors.vllm.request_params import Params, handoff_params, read_params
 from kvferry.connectors.vllm.scopes import Scopes
+from kvferry.connectors.vllm.stats import Collector, Metrics, Stats
 from kvferry.connectors.vllm.wiring import Wiring
 from kvferry.scheduler_side.scheduler import Scheduler
 from kvferry.tiers.directory import Directory
@@ -56,6 +66,9 @@ class _ReportMetadata(KVConnectorWorkerMetadata):
         return _ReportMetadata(self.report.merged(cast(_ReportMetadata, other).report))
 
 
+_HIT_SOURCES = {"cpu": CacheHitSource.HOST, "file": CacheHitSource.DISK}
+
+
 def _plan(metadata: KVConnectorMetadata) -> Plan:
     return cast(_PlanMetadata, metadata).plan
 
@@ -68,17 +81,23 @@ def _config(vllm_config: VllmConfig) -> Config:
 class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     scheduler: Scheduler
     worker: Worker
-    _cache_hit_source = CacheHitSource.HOST
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._wiring = Wiring(vllm_config, kv_cache_config, _config(vllm_config))
+        self._config = _config(vllm_config)
+        self._wiring = Wiring(vllm_config, kv_cache_config, self._config)
         self._open: list[Worker | Directory] = []
+        self._collector: Collector | None = None
+        own = self._kv_transfer_config
+        engine = engine_transfer_config(own)
+        # A sibling may hand prompts over itself, and two answers would stop the engine.
+        siblings = set(engine.connector_names()) - {NAME}
+        self._hands_off = bool(self._config.tiers) and own.is_kv_producer and not siblings
         if role == KVConnectorRole.SCHEDULER:
             # vLLM reads this after constructing us. Its default fails the request instead.
-            self._kv_transfer_config.kv_load_failure_policy = "recompute"
+            engine.kv_load_failure_policy = "recompute"
             logger.info("A failed KV load is recomputed: kv_load_failure_policy is 'recompute'.")
 
     # What vLLM may assume.
@@ -117,8 +136,12 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def shutdown(self) -> None:
-        while self._open:
-            self._open.pop().close()
+        try:
+            while self._open:
+                self._open[-1].close()
+                self._open.pop()
+        except Exception:  # vLLM calls this from finalizers, with more to shut down after us.
+            logger.exception("kvferry could not shut down.")
 
     # The scheduler half.
 
@@ -127,8 +150,16 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._blocks = VllmBlockPool(kv_cache_manager)
         self._scopes = Scopes(self._vllm_config)
-        self.scheduler, directory = self._wiring.scheduler(self._blocks)
-        self._open.append(directory)
+        self._requests: dict[str, tuple[Request, Params]] = {}
+        self._hit_sources: Mapping[int | None, int] = {}
+        pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
+        self._events = EventLog(geometry, pool) if pool.enable_kv_cache_events else None
+        writes_tiers = self._kv_transfer_config.is_kv_producer
+        self.scheduler, self._directory = self._wiring.scheduler(
+            self._blocks, self._events, writes_tiers
+        )
+        self._open.append(self._directory)
+        self._collector = Collector(self.scheduler, self._directory, self._wiring.slot_bytes)
         self._release_blocks_before_resets(kv_cache_manager)
 
     def _release_blocks_before_resets(self, manager: KVCacheManager) -> None:
@@ -150,15 +181,39 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def on_new_request(self, request: Request) -> None:
-        scope = self._scopes.of(request)
-        self.scheduler.add_request(records.Request(request.request_id, request, scope))
+        params = read_params(request, self._config.handoff_timeout_s)
+        params = params._replace(is_prefill=params.is_prefill and self._hands_off)
+        self._requests[request.request_id] = request, params
+        if params.num_ignored:
+            self.scheduler.samples.append(Sample("ignored_params", None, params.num_ignored))
+        handoff_tokens = 0
+        if params.is_prefill or params.wait_s is not None:
+            handoff_tokens = get_reusable_prefix_length(
+                request.num_prompt_tokens,
+                self._vllm_config.num_hash_lookahead_tokens,
+                self._wiring.geometry.align_tokens,
+            )
+        # A streaming session discards a token that its lookahead hashes have already covered.
+        hashes_hold = not (request.resumable and self._vllm_config.num_hash_lookahead_tokens)
+        self.scheduler.add_request(
+            records.Request(
+                request.request_id,
+                request,
+                self._scopes.of(request),
+                params.may_store and hashes_hold,
+                handoff_tokens,
+                params.wait_s or 0.0,
+            )
+        )
 
     @override
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        _, params = self._requests[request.request_id]
+        may_load = params.may_load and not request.skip_reading_external_kv
         # A request that may not load is matched at its very end, where nothing can hit.
-        start = request.num_tokens if request.skip_reading_external_kv else num_computed_tokens
+        start = num_computed_tokens if may_load else request.num_tokens
         num_tokens = self.scheduler.match(request.request_id, start)
         return num_tokens, bool(num_tokens)
 
@@ -167,7 +222,17 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            self.scheduler.start_load(request.request_id, num_external_tokens)
+            self._hit_sources = self.scheduler.start_load(request.request_id, num_external_tokens)
+
+    @override
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        sources: Counter[CacheHitSource] = Counter()
+        for tier, num_tokens in self._hit_sources.items():
+            scheme = "cpu" if tier is None else self._directory.watches[tier].name.split(":")[0]
+            sources[_HIT_SOURCES.get(scheme, CacheHitSource.EXTERNAL_UNSPECIFIED)] += num_tokens
+        return dict(+sources)
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
@@ -182,7 +247,26 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         )
         if scheduler_output.has_sync_kv_loads:
             step.unconfirmed_steps = self._vllm_config.max_concurrent_batches
+        if (state := scheduler_output.kv_connector_block_state) and state.boundary_state_offloads:
+            step.boundaries = {
+                request_id: self._boundaries(self._requests[request_id][0], offers)
+                for request_id, offers in state.boundary_state_offloads.items()
+                if request_id in self._requests
+            }
         return _PlanMetadata(self.scheduler.plan(step))
+
+    def _boundaries(
+        self, request: Request, offers: list[tuple[int, int, int]]
+    ) -> list[records.Boundary]:
+        """An offer can be a step old, and its block freed and reused since."""
+        geometry, hashes = self._wiring.geometry, request.block_hashes
+        return [
+            records.Boundary(group_id, block_id, end)
+            for group_id, block_id, end in offers
+            if group_id in geometry.groups
+            and 0 < (count := end // geometry.hash_tokens) <= len(hashes)
+            and self._blocks.holds(block_id, group_id, hashes[count - 1])
+        ]
 
     @override
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -200,12 +284,18 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
-        self.scheduler.finish_request(request.request_id, num_settled_tokens)
-        return False, None  # Pins, and not the request, hold whatever is still being copied.
+        _, params = self._requests.pop(request.request_id)
+        is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens)
+        wait_s = self._config.handoff_timeout_s if is_writing else 0.0
+        # The request's blocks go at once. Pins hold whatever is still being copied.
+        return False, handoff_params(wait_s) if params.is_prefill else None
 
     @override
     def has_pending_push_work(self) -> bool:
-        return self.scheduler.has_pending_work
+        # Stats travel only with steps, so the last step must come after the last change.
+        return self.scheduler.has_pending_work or bool(
+            self._collector and self._collector.is_behind
+        )
 
     @override
     def has_pending_block_frees(self) -> bool:
@@ -217,15 +307,39 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._scopes.reset()
         # vLLM calls this even if its own reset failed. Its old blocks must not be stored anew.
         self._blocks.forget_contents()
+        if self._events:
+            self._events.cleared()
         return True
+
+    @override
+    def take_events(self) -> Iterable[KVCacheEvent]:
+        return self._events.take() if self._events else ()
+
+    # Metrics.
+
+    @override
+    def get_kv_connector_stats(self) -> KVConnectorStats | None:
+        return self._collector.collect() if self._collector else None
+
+    @classmethod
+    @override
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVConnectorStats:
+        return Stats(data or {})
+
+    @classmethod
+    @override
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Metrics:
+        tiers = [str(url) for url in _config(vllm_config).urls]
+        return Metrics(tiers, vllm_config, *args, **kwargs)
 
     # The worker half.
 
     @override
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
-        self.worker = self._wiring.worker(kv_caches)
+        self.worker = self._wiring.worker(kv_caches, str(self._kv_transfer_config.engine_id))
         self._open.append(self.worker)
+        offer_clear(self.worker)
 
     @override
     def unregister_kv_caches(self) -> None:

@@ -1,13 +1,14 @@
 """Builds each half from vLLM's configuration."""
 
 import logging
+import math
 
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvferry.connectors.config import Config
-from kvferry.connectors.interface import BlockPool
+from kvferry.connectors.interface import BlockPool, Observer
 from kvferry.connectors.sizing import Host, Placement, count_slots
 from kvferry.connectors.vllm.cache import group_layers, read_geometry, stage_block_bytes
 from kvferry.connectors.vllm.fingerprint import find_namespace
@@ -18,7 +19,7 @@ from kvferry.tiers.interface import aligned
 from kvferry.tiers.settings import ConfigError, format_size
 from kvferry.worker_side.streams import device_of
 from kvferry.worker_side.tier_channel import staging_bytes
-from kvferry.worker_side.worker import Worker
+from kvferry.worker_side.worker import Rank, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -30,47 +31,57 @@ class Wiring:
         self._vllm_config, self._cache, self._config = vllm_config, cache, config
         self._parallel = parallel = vllm_config.parallel_config
         self.geometry = read_geometry(vllm_config, cache, config.chunk_tokens)
+        host = Host.inspect()
+        num_hosts = parallel.nnodes_within_dp
+        if parallel.use_ray and host.num_gpus:  # Ray spreads ranks without telling vLLM's config.
+            num_hosts = max(num_hosts, -(-parallel.world_size // host.num_gpus))
         for url in config.urls:
-            if url.tier_class().host_local and parallel.nnodes_within_dp > 1:
+            if url.tier_class().host_local and num_hosts > 1:
                 raise ConfigError(
                     f"Tier {url} is local to one host, but this engine's ranks span "
-                    f"{parallel.nnodes_within_dp} hosts. Use a Redis tier instead."
+                    f"{num_hosts} hosts. Use a Redis tier instead."
                 )
         stages = [self.geometry.slot_bytes(sizes) for sizes in stage_block_bytes(cache)]
         ranks_per_stage = parallel.world_size // len(stages)
-        self._slot_bytes = ranks_per_stage * sum(map(aligned, stages))
+        ranks_per_host = max(1, parallel.world_size // num_hosts)
+        pools_per_stage = ranks_per_stage // math.gcd(cache.kv_tp_replicas, ranks_per_host)
+        self.slot_bytes = pools_per_stage * sum(map(aligned, stages))
+        """Of all ranks together."""
         staging = ranks_per_stage * len(config.tiers) * sum(map(staging_bytes, stages))
-        num_host_ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
-        placement = Placement(parallel.world_size, num_host_ranks)
-        self._num_slots = count_slots(
-            config.cpu_size, self._slot_bytes, staging, placement, Host.inspect()
-        )
+        num_engines = max(1, parallel.data_parallel_size_local)
+        placement = Placement(parallel.world_size, ranks_per_host * num_engines)
+        self._num_slots = count_slots(config.cpu_size, self.slot_bytes, staging, placement, host)
 
-    def worker(self, tensors: dict[str, torch.Tensor]) -> Worker:
+    def worker(self, tensors: dict[str, torch.Tensor], engine_id: str) -> Worker:
+        rank, num_replicas = (
+            self._parallel.rank % self._parallel.world_size,
+            self._cache.kv_tp_replicas,
+        )
+        engine = f"{self._vllm_config.instance_id}/{engine_id}/{self._parallel.data_parallel_index}"
         return Worker(
             self.geometry,
             group_layers(self._cache, tensors),
             device_of(next(iter(tensors.values()), torch.empty(0))),
             num_slots=self._num_slots,
-            rank=self._parallel.rank % self._parallel.world_size,
+            rank=Rank(rank, rank // num_replicas, engine if num_replicas > 1 else None),
             tiers=self._config.open_tiers(),
             load_timeout_s=self._config.load_timeout_s,
             model=str(self._vllm_config.model_config.served_model_name),
         )
 
-    def scheduler(self, blocks: BlockPool) -> tuple[Scheduler, Directory]:
+    def scheduler(
+        self, blocks: BlockPool, observer: Observer | None, writes_tiers: bool
+    ) -> tuple[Scheduler, Directory]:
         config, namespace = self._config, ""
         if config.tiers:
             namespace = find_namespace(self._vllm_config, self._cache, self.geometry)
         tiers = list(zip(map(str, config.urls), config.open_tiers(), strict=True))
         directory = Directory(tiers, config.lookup_timeout_s)
-        num_tokens = self._num_slots // len(self.geometry.groups) * self.geometry.chunk_tokens
-        logger.info(
-            "kvferry keeps KV in CPU memory (%s, %s tokens)%s.",
-            format_size(self._num_slots * self._slot_bytes),
-            f"{num_tokens:,}",
-            "".join(f", {name}" for name, _ in tiers),
-        )
+        places = [self._describe("CPU memory", self._num_slots * self.slot_bytes)]
+        places += [
+            self._describe(w.name, w.usage and w.usage.capacity_bytes) for w in directory.watches
+        ]
+        logger.info("kvferry keeps KV in %s.", ", ".join(places))
         scheduler = Scheduler(
             self.geometry,
             blocks,
@@ -79,5 +90,14 @@ class Wiring:
             num_ranks=self._parallel.world_size,
             namespace=namespace,
             lookup_timeout_s=config.lookup_timeout_s,
+            writes_tiers=writes_tiers,
+            observer=observer,
         )
         return scheduler, directory
+
+    def _describe(self, name: str, capacity_bytes: int | None) -> str:
+        if capacity_bytes is None:
+            return f"{name} (size unknown)"
+        num_chunks = capacity_bytes // self.slot_bytes // len(self.geometry.groups)
+        num_tokens = num_chunks * self.geometry.chunk_tokens
+        return f"{name} ({format_size(capacity_bytes)}, {num_tokens:,} tokens)"

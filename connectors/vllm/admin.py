@@ -1,0 +1,17 @@
+"""The worker method that `kvferry clear --engine` calls through vLLM's /collective_rpc."""
+
+from vllm.v1.worker.worker_base import WorkerBase
+
+from kvferry.connectors.interface import WorkerHalf
+
+
+def offer_clear(worker: WorkerHalf) -> None:
+    """Adds the method to vLLM's workers, so that the operator needs no --worker-extension-cls."""
+
+    def kvferry_clear(_: WorkerBase, timeout_s: str = "10") -> dict[str, object]:
+        try:
+            return {"removed": worker.clear(float(timeout_s))}
+        except Exception as error:  # Raised, it would leave the other ranks' replies unread.
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    WorkerBase.kvferry_clear = kvferry_clear  # type: ignore[attr-defined]

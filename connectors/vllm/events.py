@@ -1,0 +1,71 @@
+"""vLLM's KV events for chunks in CPU memory, so that a router can send a prompt back here."""
+
+from typing import cast
+
+from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    KVCacheEvent,
+)
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import ExternalBlockHash, maybe_convert_block_hash
+from vllm.v1.request import Request
+
+from kvferry.connectors.records import Geometry, Tokens
+
+
+class EventLog:
+    def __init__(self, geometry: Geometry, pool: BlockPool) -> None:
+        self._geometry, self._pool = geometry, pool
+        self._unannounced: dict[bytes, BlockStored] = {}
+        self._removals: dict[bytes, BlockRemoved] = {}
+        self._events: list[KVCacheEvent] = []
+
+    def reserved(self, key: bytes, tokens: Tokens, group_id: int, end: int) -> None:
+        request, geometry = cast(Request, tokens), self._geometry
+        # A hand-off's short chunk serves no other prompt.
+        if end % geometry.chunk_tokens:
+            return
+        size = geometry.groups[group_id].block_tokens
+        start = geometry.block_range(group_id, end).start * size
+        ends = range(start + size, end + 1, size)
+
+        def block_hash(end: int) -> ExternalBlockHash:
+            return maybe_convert_block_hash(request.block_hashes[end // geometry.hash_tokens - 1])
+
+        # Built by vLLM, so that it describes the blocks exactly as their GPU events do.
+        pool = self._pool
+        lookahead = [pool.get_lookahead_token_ids(request, end) for end in ends]
+        event = pool._build_block_stored_event(
+            request,
+            [block_hash(end) for end in ends],
+            block_hash(start) if start else None,
+            start,
+            end,
+            size,
+            group_id,
+            [pool.generate_event_extra_keys(request, end - size, end, 0)[0] for end in ends],
+            lookahead if pool.num_hash_lookahead_tokens else None,
+        )
+        event.medium = MEDIUM_CPU
+        self._unannounced[key] = event
+
+    def stored(self, key: bytes) -> None:
+        if event := self._unannounced.pop(key, None):
+            self._events.append(event)
+            self._removals[key] = BlockRemoved(event.block_hashes, MEDIUM_CPU, event.group_idx)
+
+    def removed(self, key: bytes) -> None:
+        self._unannounced.pop(key, None)
+        if event := self._removals.pop(key, None):
+            self._events.append(event)
+
+    def cleared(self) -> None:
+        """Every medium has been emptied, which supersedes whatever was still to be said."""
+        self._events = [AllBlocksCleared()]
+
+    def take(self) -> list[KVCacheEvent]:
+        events, self._events = self._events, []
+        return events

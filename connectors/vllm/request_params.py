@@ -1,0 +1,41 @@
+"""Reads and writes `kv_transfer_params`. What comes in is client input, and is never trusted."""
+
+from typing import Any, NamedTuple
+
+from vllm.v1.request import Request
+
+STORE, LOAD, WAIT = "kvferry_store", "kvferry_load", "kvferry_wait_s"
+
+
+class Params(NamedTuple):
+    may_store: bool = True
+    may_load: bool = True
+    is_prefill: bool = False
+    """Whether another engine will decode this prompt."""
+    wait_s: float | None = None
+    """Set if another engine has prefilled it: how long its chunks may still take to appear."""
+    num_ignored: int = 0
+
+
+def read_params(request: Request, max_wait_s: float) -> Params:
+    given = request.kv_transfer_params
+    if not given or not isinstance(given, dict):
+        return Params()
+    num_ignored = sum(type(given.get(name, True)) is not bool for name in (STORE, LOAD))
+    wait = given.get(WAIT)
+    wait_s = None
+    if isinstance(wait, int | float) and not isinstance(wait, bool) and wait >= 0:
+        wait_s = float(min(wait, max_wait_s))
+    num_ignored += wait is not None and wait != wait_s
+    return Params(
+        may_store=given.get(STORE) is not False,
+        may_load=given.get(LOAD) is not False,
+        is_prefill=given.get("do_remote_decode") is True,
+        wait_s=wait_s if given.get("do_remote_prefill") is True else None,
+        num_ignored=num_ignored,
+    )
+
+
+def handoff_params(wait_s: float) -> dict[str, Any]:
+    """For the decode request. A duration, unlike a time of day, survives any clock skew."""
+    return {"do_remote_prefill": True, "do_remote_decode": False, WAIT: wait_s}

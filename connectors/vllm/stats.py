@@ -1,0 +1,201 @@
+"""Carries measurements from the scheduler half to vLLM's log line and Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import prometheus_client as prometheus
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from kvferry.connectors.messages import Cause
+from kvferry.scheduler_side.scheduler import Scheduler
+from kvferry.tiers.directory import Directory
+
+CPU = "cpu"
+GAUGES = {
+    "capacity_bytes": "The most that the tier may hold. 0 if it has no known limit.",
+    "used_bytes": "What the tier holds, from all engines that share it.",
+    "healthy": "1 if the tier is in use, 0 while it is skipped.",
+}
+ENGINE_GAUGES = {
+    "pinned_blocks": "GPU blocks held until their copy lands.",
+    "loads_in_flight": "Requests whose KV is being loaded.",
+    "stores_in_flight": "Stores being copied out or written to tiers.",
+}
+COUNTERS = {
+    "lookup_tokens": "Tokens that vLLM's own cache lacked.",
+    "hit_tokens": "Tokens loaded.",
+    "failed_load_tokens": "Tokens recomputed after their load failed.",
+    "loaded_bytes": "Bytes loaded, by all ranks.",
+    "stored_bytes": "Bytes stored, by all ranks.",
+    "evictions": "Chunks evicted.",
+    "dropped_stores": "Chunks that a slow, full or failing tier did not take.",
+}
+ENGINE_COUNTERS = {"ignored_params": "Unusable values in requests' kv_transfer_params."}
+HISTOGRAMS = {
+    "load_seconds": "How long one rank took over one request's load.",
+    "store_seconds": "How long one rank took over one store, waiting included.",
+}
+_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+_Row = tuple[str, Sequence[str], float]
+"""A metric's name, the labels that kvferry adds to vLLM's, and a value."""
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """`data` has "gauges", the latest rows, and "samples", the rows to add or observe."""
+
+    @override
+    def reset(self) -> None:
+        self.data = {}
+
+    @override
+    def is_empty(self) -> bool:
+        return not self.data
+
+    @override
+    def aggregate(self, other: KVConnectorStats) -> "Stats":
+        totals: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        for name, labels, value in (*self.data.get("samples", ()), *other.data.get("samples", ())):
+            totals[name, tuple(labels)] += value
+        samples = [(name, labels, value) for (name, labels), value in totals.items()]
+        return Stats(self.data | other.data | {"samples": samples})
+
+    @override
+    def reduce(self) -> dict[str, int | float]:
+        def total(kind: str, name: str, tier: str | None = None) -> float:
+            rows = self.data.get(kind, ())
+            return sum(v for n, labels, v in rows if n == name and tier in (None, *labels))
+
+        looked_up, capacity = (
+            total("samples", "lookup_tokens", CPU),
+            total("gauges", "capacity_bytes", CPU),
+        )
+        return {
+            "kvferry_hit_percent": round(
+                100 * total("samples", "hit_tokens") / (looked_up or 1), 1
+            ),
+            "kvferry_cpu_used_percent": round(
+                100 * total("gauges", "used_bytes", CPU) / (capacity or 1), 1
+            ),
+            "kvferry_loaded_mb": round(total("samples", "loaded_bytes") / 1e6),
+            "kvferry_stored_mb": round(total("samples", "stored_bytes") / 1e6),
+            "kvferry_failures": int(total("samples", "failures")),
+        }
+
+
+class Collector:
+    """Runs after every step, so it says nothing, cheaply, unless something has changed."""
+
+    def __init__(self, scheduler: Scheduler, directory: Directory, slot_bytes: int) -> None:
+        self._scheduler, self._directory, self._slot_bytes = scheduler, directory, slot_bytes
+        self._names: dict[int | None, str] = {None: CPU}
+        self._names |= {watch.number: watch.name for watch in directory.watches}
+        self._state: object = None
+        self._was_settled = True
+        self._totals: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the tiers' usage is about to change, or has changed since the last step."""
+        return not self._was_settled
+
+    def collect(self) -> Stats | None:
+        self._was_settled = self._directory.is_settled()
+        index, ledger = self._scheduler.index, self._scheduler.ledger
+        samples, watches = self._scheduler.samples, self._directory.watches
+        state = (
+            (index.num_slots, index.num_used_slots, ledger.num_sends, ledger.num_receives),
+            [(watch.usage, watch.is_usable(), watch.num_faults) for watch in watches],
+        )
+        if not samples and state == self._state:
+            return None
+        self._state = state
+        gauges: list[_Row] = [
+            ("capacity_bytes", [CPU], index.num_slots * self._slot_bytes),
+            ("used_bytes", [CPU], index.num_used_slots * self._slot_bytes),
+            ("healthy", [CPU], 1),
+            ("pinned_blocks", [], ledger.num_pinned_blocks),
+            ("loads_in_flight", [], ledger.num_receives),
+            ("stores_in_flight", [], ledger.num_sends),
+        ]
+        rows: list[_Row] = [
+            (name, [] if name in ENGINE_COUNTERS else [self._names[tier]], value)
+            for name, tier, value in samples
+        ]
+        samples.clear()
+        rows += self._growth("evictions", (CPU,), index.num_evictions)
+        for watch in watches:
+            gauges.append(("healthy", [watch.name], int(watch.is_usable())))
+            if usage := watch.usage:
+                gauges.append(("capacity_bytes", [watch.name], usage.capacity_bytes or 0))
+                gauges.append(("used_bytes", [watch.name], usage.used_bytes))
+                # A tier counts its evictions from long before this engine.
+                self._totals.setdefault(("evictions", (watch.name,)), usage.num_evictions)
+                rows += self._growth("evictions", (watch.name,), usage.num_evictions)
+            for cause, count in watch.faults.copy().items():
+                rows += self._growth("failures", (watch.name, cause), count)
+        return Stats({"gauges": gauges, "samples": rows})
+
+    def _growth(self, name: str, labels: tuple[str, ...], total: int) -> list[_Row]:
+        growth = total - self._totals.get((name, labels), 0)
+        self._totals[name, labels] = total
+        return [(name, labels, growth)] if growth > 0 else []
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(
+        self,
+        tiers: Sequence[str],
+        vllm_config: VllmConfig,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> None:
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        self._metrics: dict[str, Any] = {}
+        per_tier = [[tier] for tier in (CPU, *tiers)]
+        per_cause = [[tier, cause] for tier in tiers for cause in get_args(Cause)]
+        # With several API servers, each process has a copy of a gauge.
+        latest = {"multiprocess_mode": "mostrecent"}
+        kinds: list[tuple[object, dict[str, str], list[str], list[list[str]], dict[str, Any]]] = [
+            (prometheus.Gauge, GAUGES, ["tier"], per_tier, latest),
+            (prometheus.Gauge, ENGINE_GAUGES, [], [[]], latest),
+            (prometheus.Counter, COUNTERS, ["tier"], per_tier, {}),
+            (prometheus.Counter, ENGINE_COUNTERS, [], [[]], {}),
+            (
+                prometheus.Counter,
+                {"failures": "Faults, by cause."},
+                ["tier", "cause"],
+                per_cause,
+                {},
+            ),
+            (prometheus.Histogram, HISTOGRAMS, ["tier"], per_tier, {"buckets": _BUCKETS_S}),
+        ]
+        for kind, table, extra_names, extra_values, options in kinds:
+            for name, text in table.items():
+                metric = self._metrics[name] = metric_types[kind](
+                    name=f"vllm:kvferry_{name}",
+                    documentation=text,
+                    labelnames=labelnames + extra_names,
+                    **options,
+                )
+                for engine in per_engine_labelvalues.values():
+                    for labels in extra_values:  # So that every series exists from the start.
+                        metric.labels(*engine, *labels)
+
+    @override
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for name, labels, value in transfer_stats_data.get("gauges", ()):
+            self._metrics[name].labels(*engine, *labels).set(value)
+        for name, labels, value in transfer_stats_data.get("samples", ()):
+            series = self._metrics[name].labels(*engine, *labels)
+            (series.observe if name in HISTOGRAMS else series.inc)(value)

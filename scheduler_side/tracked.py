@@ -1,0 +1,33 @@
+"""What the scheduler half remembers about one request, from its arrival or preemption on."""
+
+from dataclasses import dataclass
+
+from kvferry.connectors.interface import Lookup
+from kvferry.connectors.records import Request
+from kvferry.scheduler_side.prompt import Prompt
+
+
+@dataclass(slots=True)
+class Tracked:
+    request: Request
+    handoff_deadline: float = 0.0
+    """Until then, it waits for chunks that another engine is writing."""
+    prompt: Prompt | None = None
+
+    lookup: Lookup | None = None
+    next_lookup: Lookup | None = None
+    """A repeat of the lookup, whose answers replace the old ones once they are all in."""
+    next_lookup_time: float = 0.0
+    match_deadline: float | None = None
+    num_local_tokens: int = 0
+
+    running: bool = False
+    stale: bool = False
+    """Whether its blocks may predate a reset."""
+    confirmed_step: int = 0
+    """Before this step, it may rest on another connector's load that is yet to fail."""
+    offered_tokens: int = 0
+    """The chunks up to here have had their chance to be stored."""
+    due_tokens: int = 0
+    """Where its next chunk ends."""
+    last_tier_store: int | None = None

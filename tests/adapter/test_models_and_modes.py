@@ -1,0 +1,218 @@
+"""Every kind of cache group and parallelism, through CPU memory, disk and Redis, byte for byte."""
+
+import ast
+import inspect
+from dataclasses import replace
+
+import pytest
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import config as model_hooks
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from kvferry.bench.offline import setup
+from kvferry.bench.shapes import Layers, Shape
+from kvferry.connectors.vllm.cache import NON_CAUSAL_ARCHITECTURES
+from kvferry.tiers.settings import ConfigError
+from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
+
+FULL = Layers(2, 2, 8)
+SHORT_WINDOW = Shape((FULL, replace(FULL, window_tokens=128)))
+LONG_WINDOW = Shape((FULL, replace(FULL, count=4, window_tokens=600)))
+RECURRENT = Shape((FULL, Layers(4, 2, 100, recurrent=True)), block_tokens=64)
+MLA = Shape((Layers(2, 1, 24),), replicated=True)
+
+# Each mode's options, and how much of a 1,100-token prompt it restores.
+MODES = {
+    "short window": ({"shape": SHORT_WINDOW}, 1024),
+    "long window": ({"shape": LONG_WINDOW}, 1024),
+    "only windows": ({"shape": Shape((replace(FULL, window_tokens=300),))}, 1024),
+    "recurrent": ({"shape": RECURRENT}, 1088),
+    "recurrent, CPU runner": ({"shape": RECURRENT, "runner": "cpu"}, 1088),
+    "MLA": ({"shape": MLA, "engine_args": {"tensor_parallel_size": 4}}, 1024),
+    "fp8": ({"shape": replace(DENSE, dtype=torch.float8_e4m3fn)}, 1024),
+    "float32": ({"shape": replace(DENSE, dtype=torch.float32)}, 1024),
+    "small kernel blocks": (
+        {"shape": replace(DENSE, block_tokens=64), "kernel_block_tokens": 16, "layout": "LBHNC"},
+        1024,
+    ),
+    "odd blocks": ({"shape": replace(DENSE, block_tokens=48)}, 960),
+    "tensor parallel": ({"engine_args": {"tensor_parallel_size": 2}}, 1024),
+    "unequal stages": ({"shape": Shape((Layers(5, 2, 8),)), "stage_layers": (1, 4)}, 1024),
+    "a stage without a group": ({"shape": SHORT_WINDOW, "stage_layers": (1, 3)}, 1024),
+    "context parallel": (
+        {"engine_args": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}},
+        1024,
+    ),
+    "drafts": ({"num_draft_tokens": 3}, 1024),
+    "drafts with lookahead": ({"num_draft_tokens": 3, "hash_lookahead_tokens": 1}, 1024),
+    "chunked prefill": (
+        {"shape": SHORT_WINDOW, "engine_args": {"max_num_batched_tokens": 300}},
+        1024,
+    ),
+    "no prefix caching": ({"engine_args": {"enable_prefix_caching": False}}, 1024),
+}
+
+
+@pytest.fixture(params=["cpu", "file", "redis"])
+def storage(request):
+    if request.param == "cpu":
+        return kvferry()
+    return kvferry(cpu_size=0, tiers=[request.getfixturevalue(f"{request.param}_url")])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_prompt_comes_back(start, mode, storage):
+    options, hit = MODES[mode]
+    engine = start(storage, **options)
+    cold = engine.ask(prompt(1100), 5)
+    again = engine.reload(prompt(1100), 5)
+    assert (again.num_loaded_tokens, again.tokens) == (hit, cold.tokens)
+    assert engine.total("hit_tokens") == hit
+
+
+@pytest.mark.parametrize("mode", ["short window", "long window", "drafts", "drafts with lookahead"])
+def test_generated_tokens_come_back(start, mode):
+    engine = start(**MODES[mode][0])
+    answer = engine.ask(prompt(450), 330).tokens
+    assert engine.reload(prompt(450) + answer).num_loaded_tokens == 768
+
+
+def test_only_the_needed_window_is_loaded(start):
+    engine = start(shape=SHORT_WINDOW)
+    engine.ask(prompt(2100))
+    assert engine.reload(prompt(2100)).num_loaded_tokens == 2048
+    assert engine.total("loaded_bytes") == (2048 + 128) * DENSE.token_bytes
+
+
+@pytest.mark.parametrize(("shape", "hit"), [(SHORT_WINDOW, 768), (LONG_WINDOW, 1008)])
+def test_a_prompt_of_whole_chunks_hits_where_its_window_is_complete(start, shape, hit):
+    engine = start(shape=shape)
+    engine.ask(prompt(1024))
+    assert engine.reload(prompt(1024)).num_loaded_tokens == hit
+
+
+def test_attention_kv_without_the_recurrent_state_is_no_hit(start):
+    engine = start(shape=RECURRENT)
+    engine.ask(prompt(1100))
+    assert engine.reload(prompt(700) + prompt(50, 1)).num_loaded_tokens == 0
+
+
+def test_replicated_kv_is_held_once_and_written_once(start, file_url, tmp_path):
+    chunk_bytes = 256 * MLA.token_bytes
+    engine = start(kvferry(tiers=[file_url]), **MODES["MLA"][0])
+    engine.ask(prompt(1100))
+    assert engine.gauges["used_bytes", "cpu"] == 4 * chunk_bytes
+    assert engine.totals["stored_bytes", "cpu"] == 4 * chunk_bytes
+    assert engine.total("stored_bytes") == 2 * 4 * chunk_bytes
+    assert engine.reload(prompt(1100)).num_loaded_tokens == 1024
+    assert engine.totals["loaded_bytes", "cpu"] == 4 * 4 * chunk_bytes
+
+
+def test_unequal_stages_share_the_pool_by_their_sizes(start):
+    options, _ = MODES["unequal stages"]
+    engine = start(kvferry(cpu_size=5 * CHUNK_BYTES), **options)
+    engine.ask(prompt(1100))
+    assert engine.gauges["capacity_bytes", "cpu"] == 5 * CHUNK_BYTES
+    assert engine.reload(prompt(1100)).num_loaded_tokens == 512
+
+
+def test_recurrent_layers_without_prefix_caching_are_refused(start):
+    with pytest.raises(ConfigError, match=r"recurrent.*--enable-prefix-caching"):
+        start(shape=RECURRENT, engine_args={"enable_prefix_caching": False})
+
+
+@pytest.mark.parametrize(
+    ("manager", "params", "refusal"),
+    [
+        (managers.ChunkedLocalAttentionManager, {"attention_chunk_size": 768}, None),
+        (managers.DFlashSlidingWindowManager, {"sliding_window": 128}, None),
+        (managers.RSWAManager, {"rswa_window": 128}, "RSWAManager"),
+        (managers.SinkFullAttentionManager, {"sink_len": 16}, "SinkFullAttentionManager"),
+    ],
+)
+def test_other_managers_work_or_are_refused_by_name(start, monkeypatch, manager, params, refusal):
+    original = setup._layer_config
+
+    def layer_config(config, shape, kind):
+        layer = original(config, shape, kind)
+        special = type(layer.manager_config)(manager, manager.Params(**params))
+        return replace(layer, manager_config=special) if kind.window_tokens else layer
+
+    monkeypatch.setattr(setup, "_layer_config", layer_config)
+    if refusal:
+        with pytest.raises(ConfigError, match=refusal):
+            start(shape=SHORT_WINDOW)
+    else:
+        engine = start(shape=SHORT_WINDOW)
+        engine.ask(prompt(1030))
+        assert engine.reload(prompt(1030)).num_loaded_tokens == 1024
+
+
+def test_non_causal_attention_is_refused(start):
+    with pytest.raises(ConfigError, match="not causal"):
+        start(engine_args={"attention_config": {"use_non_causal": True}})
+
+
+def test_every_model_for_which_vllm_forbids_prefix_caching_is_refused():
+    forbidden = {
+        architecture
+        for architecture, hook in model_hooks.MODELS_CONFIG_MAP.items()
+        if "enable_prefix_caching = False" in ast.unparse(ast.parse(inspect.getsource(hook)))
+    }
+    # These two are refused for their cache managers: R-SWA, and recurrent without prefix caching.
+    assert (
+        forbidden - {"UnlimitedOCRForCausalLM", "Qwen3_5ForSlotDecision"}
+        == NON_CAUSAL_ARCHITECTURES
+    )
+
+
+class TestAdapters:
+    @staticmethod
+    def adapter(directory, weights, lora_int_id=1, **options):
+        directory.mkdir(exist_ok=True)
+        if weights:
+            (directory / "adapter_model.safetensors").write_text(weights)
+        return {"lora_request": LoRARequest(directory.name, lora_int_id, str(directory), **options)}
+
+    def test_each_adapter_has_its_own_kv(self, start, tmp_path, storage):
+        a, b = self.adapter(tmp_path / "a", "A"), self.adapter(tmp_path / "b", "B", 2)
+        engine = start(storage)
+        engine.ask(prompt(600), **a)
+        assert engine.reload(prompt(600), **b).num_loaded_tokens == 0
+        assert engine.reload(prompt(600)).num_loaded_tokens == 0
+        assert engine.reload(prompt(600), **a).num_loaded_tokens == 512
+
+    def test_a_restart_hits_unless_the_weights_changed(self, start, tmp_path, file_url):
+        for weights, hit in (("old", 0), (None, 512), ("new", 0)):
+            adapter = self.adapter(tmp_path / "a", weights)
+            assert (
+                start(kvferry(tiers=[file_url])).ask(prompt(600), **adapter).num_loaded_tokens
+                == hit
+            )
+
+    @pytest.mark.parametrize("reload", [{"lora_int_id": 2}, {"load_inplace": True}, {}])
+    def test_a_reloaded_adapter_is_neither_served_nor_stored(self, start, tmp_path, reload):
+        old = self.adapter(tmp_path / "a", "old")
+        engine = start()
+        engine.ask(prompt(600), **old)
+        stored = engine.total("stored_bytes")
+        new = self.adapter(tmp_path / "a", "new weights", **reload)
+        assert engine.reload(prompt(900), **new).num_loaded_tokens == 0
+        assert engine.total("stored_bytes") == stored
+
+    def test_an_adapter_newer_than_the_engine_stays_private(self, start, tmp_path, file_url):
+        first = start(kvferry(cpu_size=0, tiers=[file_url]))
+        adapter = self.adapter(tmp_path / "a", "A")
+        first.ask(prompt(600), **adapter)
+        assert first.reload(prompt(600), **adapter).num_loaded_tokens == 512
+        assert start(kvferry(tiers=[file_url])).ask(prompt(600), **adapter).num_loaded_tokens == 0
+
+    def test_files_replaced_under_a_request_keep_it_out_of_tiers(self, start, tmp_path, file_url):
+        adapter = self.adapter(tmp_path / "a", "old")
+        engine = start(kvferry(cpu_size=0, tiers=[file_url]))
+        result = engine.add(prompt(250), 20, **adapter)
+        engine.run(until=lambda: result.tokens)
+        self.adapter(tmp_path / "a", "new weights")
+        engine.run()
+        assert (engine.total("stored_bytes"), engine.total("dropped_stores")) == (0, 1)

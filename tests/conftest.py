@@ -1,0 +1,56 @@
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import pytest
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+
+if find_spec("vllm"):
+    import kvferry.bench.offline  # noqa: F401  It picks vLLM's platform, so it comes first.
+else:  # A GPU host with torch alone runs `pytest -m gpu`.
+    collect_ignore = ["adapter", "bench", "cli", "engine", "scheduler_side", "simulation", "tiers"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_digest_cache(tmp_path_factory):
+    """Keeps the tests' weight digests out of the user's cache, and vLLM's own caches in it."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(home, "huggingface"))
+    os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(home, "vllm"))
+    os.environ.setdefault("UV_CACHE_DIR", os.path.join(home, "uv"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts offline engines. Afterwards, each must be idle with nothing held."""
+    from support.offline import Engine
+
+    with ExitStack() as stack:
+
+        def start(*args, directory=None, **options):
+            engine = Engine(directory or tmp_path_factory.getbasetemp() / "model", *args, **options)
+            stack.callback(engine.close)
+            stack.callback(engine.assert_idle)
+            return engine
+
+        yield start
+
+
+@pytest.fixture
+def file_url(tmp_path):
+    return f"file://{tmp_path}/kv?size=1GB"
+
+
+@pytest.fixture
+def redis_server():
+    from support.redis_server import RedisServer
+
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    return f"{redis_server.url}?size=1GB"

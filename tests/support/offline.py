@@ -1,0 +1,98 @@
+"""Offline engines for tests: tiny shapes, the stream double, and a check that nothing is left."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from unittest import mock
+
+from kvferry.bench.offline.engine import OfflineEngine
+from kvferry.bench.offline.setup import VOCABULARY, Setup
+from kvferry.bench.shapes import Layers, Shape
+from kvferry.connectors.vllm import plugin, wiring
+from support.stream_double import LazyDevice
+
+DENSE = Shape((Layers(2, 2, 8),))
+CHUNK_BYTES = 256 * DENSE.token_bytes
+
+
+def prompt(num_tokens, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=num_tokens)
+
+
+def kvferry(role="kv_both", **extra_config):
+    return {
+        "kv_connector": "KVFerryConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": {"cpu_size": "24MiB"} | extra_config,
+    }
+
+
+class Engine(OfflineEngine):
+    """Checks every block that every step reads."""
+
+    def __init__(self, directory, transfer_config=None, *, max_delay_s=0.0, **options):
+        plugin.register()
+        setup = Setup(DENSE, 1000, transfer_config or kvferry(), directory)
+        options["engine_args"] = {"max_model_len": 4096} | options.get("engine_args", {})
+        self.devices = []
+
+        def new_device():
+            self.devices.append(LazyDevice(max_delay_s, seed=len(self.devices)))
+            return self.devices[-1]
+
+        with mock.patch.object(wiring, "device_of", lambda tensor: self.devices[-1]):
+            super().__init__(replace(setup, **options), new_device)
+        for runner in self.runners:
+            runner.checks_every_step = True
+        self.totals, self.gauges = Counter(), {}
+        self.on_connector_stats = self._add_stats
+        self.run()
+
+    def _add_stats(self, data):
+        data = data.get("KVFerryConnector", {}).get("data", data)
+        self.gauges = {(name, *labels): value for name, labels, value in data.get("gauges", ())}
+        for name, labels, value in data.get("samples", ()):
+            self.totals[name, *labels] += value
+
+    def total(self, name):
+        return sum(value for key, value in self.totals.items() if key[0] == name)
+
+    @property
+    def half(self):
+        """kvferry's scheduler half."""
+        connector = self.scheduler.connector
+        children = getattr(connector, "_connectors", [connector])
+        return next(c.scheduler for c in children if type(c).__name__ == plugin.NAME)
+
+    @property
+    def num_used_blocks(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def run(self, until=None, timeout_s=20):
+        super().run(until, timeout_s)
+
+    def ask(self, tokens, max_tokens=1, **options):
+        result = self.add(tokens, max_tokens, **options)
+        self.run()
+        assert len(result.tokens) == max_tokens
+        return result
+
+    def forget(self):
+        """Empties vLLM's own cache, and wipes the blocks so that none can be right by chance."""
+        self.run()
+        assert self.scheduler.reset_prefix_cache()
+        for device, runner in zip(self.devices, self.runners, strict=True):
+            device.finish()
+            for layer in runner.model.layers:
+                layer.pages.fill_(1)
+
+    def reload(self, tokens, max_tokens=1, **options):
+        self.forget()
+        return self.ask(tokens, max_tokens, **options)
+
+    def assert_idle(self):
+        self.run()
+        self.half.assert_idle()
+        assert self.num_used_blocks == 0
+        assert not self.scheduler.requests

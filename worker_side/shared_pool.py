@@ -1,0 +1,71 @@
+"""Lets ranks that hold identical KV, as with MLA, share one CPU pool per host.
+
+The first to claim a name owns the pool, and hands its file descriptor to the others. Only an
+owner ever fills a pool, so every pool is complete however the ranks are spread over hosts and
+containers. Both the memory and the socket are anonymous, and go with their processes.
+"""
+
+import errno
+import hashlib
+import os
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+
+_TIMEOUT_S = 30.0
+
+
+def _is_same_user(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+class SharedPool:
+    def __init__(self, name: str, num_bytes: int) -> None:
+        """`name` is the same on ranks that may share, and on no others."""
+        address = "\0kvferry-" + hashlib.sha256(f"{name}/{num_bytes}".encode()).hexdigest()
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._thread: threading.Thread | None = None
+        try:
+            self._socket.bind(address)
+        except OSError as error:
+            with self._socket:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                self.fd = self._join(address)
+            return
+        self.fd = os.memfd_create("kvferry-pool")
+        os.ftruncate(self.fd, num_bytes)
+        self._socket.listen()
+        self._thread = threading.Thread(target=self._serve, name="kvferry-pool", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_owner(self) -> bool:
+        return self._thread is not None
+
+    def _join(self, address: str) -> int:
+        deadline = time.monotonic() + _TIMEOUT_S
+        # The owner may be between claiming the name and listening.
+        while self._socket.connect_ex(address) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._socket.settimeout(_TIMEOUT_S)
+        if not _is_same_user(self._socket) or not (fds := socket.recv_fds(self._socket, 1, 1)[1]):
+            raise PermissionError("Another user's process holds the name of kvferry's CPU pool.")
+        return fds[0]
+
+    def _serve(self) -> None:
+        with suppress(OSError):  # Closing the socket ends the loop.
+            while True:
+                with self._socket.accept()[0] as peer, suppress(OSError):
+                    if _is_same_user(peer):
+                        socket.send_fds(peer, [b"\0"], [self.fd])
+
+    def close(self) -> None:
+        if self._thread:
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self._thread.join()
+            self._socket.close()
+        os.close(self.fd)

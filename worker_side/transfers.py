@@ -1,0 +1,119 @@
+"""Starts one rank's loads and stores, and reports each when its countdown ends: exactly once.
+
+Everything here runs on the engine's thread or in a copy's completion, and only hands work on.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from kvferry.connectors.messages import Chunk, Load, Store
+from kvferry.worker_side.copier import Copier
+from kvferry.worker_side.countdown import Countdown
+from kvferry.worker_side.host_memory import HostMemory
+from kvferry.worker_side.jobs import LoadJob, StoreJob
+from kvferry.worker_side.outbox import Outbox
+from kvferry.worker_side.tier_channel import TierChannel
+
+PIN_TIMEOUT_S = 2.0
+"""How long a chunk that has no slot keeps its blocks pinned, waiting for a tier to take it."""
+WRITE_TIMEOUT_S = 10.0
+"""How long a store keeps its slots pinned. What a tier has not taken by then is dropped."""
+
+
+class Transfers:
+    def __init__(
+        self, copier: Copier, pool: HostMemory, channels: Sequence[TierChannel], outbox: Outbox
+    ) -> None:
+        self._copier, self._pool, self._channels, self._outbox = copier, pool, channels, outbox
+
+    def load(self, load: Load, after: object, timeout_s: float, *, refuse: bool) -> LoadJob:
+        started = time.monotonic()
+        sources: dict[int | None, list[Chunk]] = {}
+        for chunk in load.chunks:
+            sources.setdefault(chunk.tiers[0] if chunk.slot is None else None, []).append(chunk)
+
+        def on_done(ok: bool) -> None:
+            for tier, chunks in sources.items() if ok else ():
+                self._outbox.sample("loaded_bytes", tier, sum(map(self._copier.num_bytes, chunks)))
+                self._outbox.sample("load_seconds", tier, time.monotonic() - started)
+            self._outbox.loaded(load.request_id, ok)
+
+        job = LoadJob(load, after, Countdown(timeout_s, on_done))
+        if refuse or not load.chunks:
+            job.filling.abandon()
+            return job
+        for tier, chunks in sources.items():
+            if tier is not None:
+                self._channels[tier].load(job, chunks)
+
+        def on_copied(ok: bool) -> None:
+            if not ok:
+                job.filling.abandon()
+
+        self._copy_pooled(sources.get(None, []), after, job.filling, on_copied, False)
+        return job
+
+    def store(
+        self, store: Store, chunks: Sequence[Chunk], after: object, *, refuse: bool
+    ) -> StoreJob:
+        """`chunks` are those of the store that are up to this rank."""
+        started, filled = time.monotonic(), False
+        pooled = [chunk for chunk in chunks if chunk.slot is not None and chunk.block_ids]
+
+        def on_filled(ok: bool) -> None:
+            nonlocal filled
+            filled = ok
+            if ok and pooled:
+                self._outbox.sample("stored_bytes", None, sum(map(self._copier.num_bytes, pooled)))
+                self._outbox.sample("store_seconds", None, time.monotonic() - started)
+            for number, channel in enumerate(self._channels if ok else ()):
+                channel.store(job, [chunk for chunk in chunks if number in chunk.tiers])
+            job.writing.finish_part()
+
+        def on_written(ok: bool) -> None:
+            for tier, num_dropped in Counter(tier for tier, _ in job.unwritten.copy()).items():
+                self._outbox.sample("dropped_stores", tier, num_dropped)
+            for tier in {tier for tier, _, _ in job.written}:
+                own = [(size, when) for number, size, when in job.written if number == tier]
+                self._outbox.sample("stored_bytes", tier, sum(size for size, _ in own))
+                self._outbox.sample("store_seconds", tier, own[-1][1] - started)
+            if any(chunk.tiers for chunk in store.chunks):
+                self._outbox.written(store.store_id, ok)
+
+        job = StoreJob(
+            store,
+            after,
+            copying=Countdown(PIN_TIMEOUT_S, lambda _: self._outbox.copied(store.store_id, filled)),
+            writing=Countdown(WRITE_TIMEOUT_S, on_written),
+            unwritten={(tier, chunk.key) for chunk in chunks for tier in chunk.tiers},
+        )
+        if refuse:
+            job.copying.abandon()
+            job.writing.abandon()
+        else:
+            self._copy_pooled(pooled, after, job.copying, on_filled, True)
+        return job
+
+    def _copy_pooled(
+        self,
+        chunks: Sequence[Chunk],
+        after: object,
+        countdown: Countdown,
+        then: Callable[[bool], object],
+        to_host: bool,
+    ) -> None:
+        """Copies between blocks and slots, as the countdown's creating part."""
+        if not countdown.enter():
+            return
+
+        def on_done(ok: bool) -> None:
+            then(ok)
+            countdown.finish_part()
+            countdown.leave()
+
+        if chunks:
+            slots = (self._pool.slot(chunk.slot) for chunk in chunks if chunk.slot is not None)
+            self._copier.start(chunks, slots, after, on_done, to_host=to_host)
+        else:
+            on_done(True)
