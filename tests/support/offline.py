@@ -40,7 +40,7 @@ class Engine(OfflineEngine):
             self.devices.append(LazyDevice(max_delay_s, seed=len(self.devices)))
             return self.devices[-1]
 
-        with mock.patch.object(wiring, "device_of", lambda tensor: self.devices[-1]):
+        with mock.patch.object(wiring, "device_of", side_effect=lambda _: self.devices[-1]):
             super().__init__(replace(setup, **options), new_device)
         for runner in self.runners:
             runner.checks_every_step = True
