@@ -8,8 +8,8 @@ called again later, and must then reconnect unaided.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 if TYPE_CHECKING:
     from kvferry.tiers.url import TierUrl
@@ -29,6 +29,15 @@ class Usage(NamedTuple):
     capacity_bytes: int | None
     num_evictions: int
     """Since any fixed moment."""
+
+
+class Entry(NamedTuple):
+    key: str
+    num_bytes: int
+    age_s: float
+    """Since it was stored or, in a tier that knows only that, last used."""
+    head: bytes
+    """Up to ALIGNMENT bytes from the start of the value."""
 
 
 class Tier(ABC):
@@ -59,11 +68,16 @@ class Tier(ABC):
         """
 
     @abstractmethod
-    def write(self, keys: Sequence[str], values: Sequence[Value]) -> list[bool]:
+    def write(
+        self, keys: Sequence[str], values: Sequence[Value], *, age_s: float = 0.0
+    ) -> Sequence[bool | None]:
         """Stores the values, and says which are now stored. False means that there was no room.
 
         A value becomes visible whole or not at all. Where the key exists, either value may stay.
         The buffers are reused once the call ends.
+
+        The store began `age_s` before this call. A tier that can be cleared answers None for a
+        value whose namespace was cleared since, and that value does not outlast the clear.
         """
 
     @abstractmethod
@@ -77,6 +91,19 @@ class Tier(ABC):
     def clear(self, namespace: str | None = None) -> int:
         """Removes one namespace's values, or all of kvferry's. Returns how many went."""
         raise NotImplementedError(f"{type(self).__name__} cannot be cleared.")
+
+    def scan(self) -> Iterator[Entry]:
+        """Lists the values, without marking them as used. A key may come more than once."""
+        raise NotImplementedError(f"{type(self).__name__} cannot list what it holds.")
+
+    def check_catalog(self, repair: bool) -> list[str]:
+        """Describes what is wrong with the tier's own records of its values."""
+        return []
+
+    @classmethod
+    def attach(cls, url: "TierUrl") -> Self:
+        """Opens the tier for a command: it is not created, resized or repaired in passing."""
+        return cls(url)
 
     @abstractmethod
     def close(self) -> None:

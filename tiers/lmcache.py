@@ -249,7 +249,9 @@ class LMCacheTier(Tier):
             reader.adapter.delete(lost)
         return lengths
 
-    def write(self, keys: Sequence[str], values: Sequence[Value]) -> list[bool]:
+    def write(
+        self, keys: Sequence[str], values: Sequence[Value], *, age_s: float = 0.0
+    ) -> list[bool]:
         if keys:
             lengths = [sum(map(len, parts)) for parts in values]
             with self._writer.held() as writer:

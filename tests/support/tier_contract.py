@@ -4,11 +4,12 @@ import hashlib
 import mmap
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvferry.tiers.interface import ALIGNMENT
+from kvferry.tiers.interface import ALIGNMENT, Tier
 from kvferry.tiers.settings import ConfigError
 from kvferry.tiers.url import TierUrl
 
@@ -33,6 +34,11 @@ def value(seed, num_pages=3):
 def read(tier, keys, num_bytes=64 * ALIGNMENT):
     buffers = [buffer(num_bytes) for _ in keys]
     return [bytes(b[:length]) for b, length in zip(buffers, tier.read(keys, buffers), strict=True)]
+
+
+def require(tier, method):
+    if getattr(type(tier), method) is getattr(Tier, method):
+        pytest.skip(f"{method} is optional")
 
 
 class TierContract:
@@ -108,6 +114,66 @@ class TierContract:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(race, values))
         assert all(read(tier, [key(number) for number in range(8)], 301 * ALIGNMENT))
+
+    def test_an_old_store_is_kept_if_nothing_was_cleared(self, tier):
+        assert tier.write([key(1, "a" * 16)], [value(1)], age_s=0.01) == [True]
+
+    def test_usage_follows_writes(self, tier):
+        require(tier, "usage")
+        tier.write([key(1), key(2)], [value(1, 300), value(2, 300)])
+        used_bytes, capacity_bytes, num_evictions = tier.usage()
+        assert 602 * ALIGNMENT <= used_bytes <= (capacity_bytes or used_bytes)
+        assert num_evictions == 0
+
+    def test_clears_one_namespace_or_all(self, tier):
+        require(tier, "clear")
+        keys = [key(n) for n in range(70)] + [key(1, "f" * 16)]
+        tier.write(keys, [value(0, 1)] * 71)
+        assert tier.clear("0123456789abcdef") == 70
+        assert tier.contains(keys) == [False] * 70 + [True]
+        assert tier.clear() == 1
+        assert not any(tier.contains(keys) + read(tier, keys))
+
+    def test_a_store_that_began_before_a_clear_is_dropped(self, tier, url):
+        require(tier, "clear")
+        keys, values = [key(1), key(1, "f" * 16)], [value(1), value(2, 300)]
+        began = time.monotonic()
+        other = TierUrl.parse(url).open()
+        other.clear("f" * 16)
+        assert tier.write(keys, values, age_s=time.monotonic() - began) == [True, None]
+        other.clear()
+        other.close()
+        assert tier.write(keys, values, age_s=time.monotonic() - began) == [None, None]
+        assert tier.contains(keys) == [False, False]
+        assert tier.write(keys, values) == [True, True]
+
+    def test_no_store_in_flight_outlasts_a_clear(self, tier):
+        require(tier, "clear")
+        began, busy, parts = time.monotonic(), threading.Event(), value(1, 200)
+
+        def store(first):
+            for number in range(first, first + 100):
+                if tier.write([key(number)], [parts], age_s=time.monotonic() - began) != [True]:
+                    break
+                busy.set()
+
+        with ThreadPoolExecutor(3) as pool:
+            stores = pool.map(store, [0, 100, 200])
+            assert busy.wait(30)
+            tier.clear()
+            list(stores)
+        assert not any(tier.contains([key(number) for number in range(300)]))
+
+    def test_a_scan_lists_sizes_ages_and_first_pages(self, tier):
+        require(tier, "scan")
+        values = {key(1): value(1, 1), key(2, "f" * 16): value(2, 300)}
+        tier.write(list(values), list(values.values()))
+        entries = list(tier.scan())
+        assert {e.key: (e.num_bytes, e.head) for e in entries} == {
+            name: (sum(map(len, parts)), bytes(parts[0])) for name, parts in values.items()
+        }
+        assert all(0 <= entry.age_s < 60 for entry in entries)
+        assert tier.check_catalog(repair=False) == []
 
     def test_an_unknown_option_is_refused_by_name(self, url):
         with pytest.raises(ConfigError, match="colour"):

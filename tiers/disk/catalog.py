@@ -13,8 +13,10 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from kvferry.tiers.disk.files import KEY, opened
 
@@ -24,7 +26,7 @@ Row = tuple[str, int, int]
 _SCHEMA = """
 CREATE TABLE chunks (key TEXT PRIMARY KEY, length INTEGER, used_ns INTEGER) WITHOUT ROWID;
 CREATE INDEX eviction_order ON chunks (used_ns);
-CREATE TABLE summary (boot_id TEXT, num_chunks INTEGER, num_bytes INTEGER);
+CREATE TABLE summary (boot_id TEXT, num_chunks INTEGER, num_bytes INTEGER, num_evictions INTEGER);
 CREATE TRIGGER added AFTER INSERT ON chunks BEGIN
     UPDATE summary SET num_chunks = num_chunks + 1, num_bytes = num_bytes + new.length; END;
 CREATE TRIGGER removed AFTER DELETE ON chunks BEGIN
@@ -33,6 +35,7 @@ CREATE TRIGGER replaced AFTER UPDATE OF length ON chunks BEGIN
     UPDATE summary SET num_bytes = num_bytes + new.length - old.length; END;
 """
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+_IS_CURRENT = "SELECT boot_id = ? AND num_evictions >= 0 FROM summary"
 _NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_NOMEM")
 
 
@@ -56,14 +59,14 @@ class Catalog:
     def check(self) -> None:
         """Readies the connection, and raises if the catalog must be rebuilt."""
         self._configure()
-        if self._db.execute("SELECT boot_id FROM summary").fetchall() != [(_BOOT_ID,)]:
+        if self._db.execute(_IS_CURRENT, [_BOOT_ID]).fetchall() != [(1,)]:
             raise sqlite3.DatabaseError("the catalog is from an earlier boot")
 
     def build(self, rows: Iterable[Row]) -> None:
         """Fills an empty file in one transaction, so that nobody sees half a catalog."""
         self._configure()
         self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA}")
-        self._db.execute("INSERT INTO summary VALUES (?, 0, 0)", [_BOOT_ID])
+        self._db.execute("INSERT INTO summary VALUES (?, 0, 0, 0)", [_BOOT_ID])
         remaining = iter(rows)
         while batch := list(islice(remaining, 2048)):
             self.add(batch)
@@ -92,6 +95,16 @@ class Catalog:
             "DELETE FROM chunks WHERE key IN (SELECT value FROM json_each(?))", [json.dumps(keys)]
         )
 
+    def count_evictions(self, count: int) -> None:
+        self._db.execute("UPDATE summary SET num_evictions = num_evictions + ?", [count])
+
+    def keys(self, prefix: str, after: str, count: int) -> list[str]:
+        query = "SELECT key FROM chunks WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
+        rows = self._db.execute(query, [max(prefix, after), f"{prefix}~", count]).fetchall()
+        if not all(KEY.fullmatch(key) for (key,) in rows):
+            raise sqlite3.DatabaseError("the catalog holds a malformed row")
+        return [key for (key,) in rows]
+
     def totals(self) -> tuple[int, int]:
         """Returns the number of chunks, and their bytes."""
         [totals] = self._db.execute("SELECT num_chunks, num_bytes FROM summary")
@@ -116,6 +129,30 @@ class Catalog:
         self._db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF")
 
 
+def snapshot(path: Path) -> sqlite3.Connection:
+    """Copies the catalog to memory, where a slow check holds up no writer. Needs the lock."""
+    copy = sqlite3.connect(":memory:")
+    with closing(sqlite3.connect(path)) as source:
+        source.execute("SELECT * FROM summary").fetchall()  # A backup would retry for ever.
+        source.backup(copy)
+    return copy
+
+
+def verified_lengths(db: sqlite3.Connection) -> dict[str, int] | None:
+    """Returns each key's length, or None if the next user rebuilds anyway. Raises on damage."""
+    if db.execute(_IS_CURRENT, [_BOOT_ID]).fetchall() == [(0,)]:
+        return None
+    if db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
+        raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+    totals = db.execute("SELECT count(*), coalesce(sum(length), 0) FROM chunks").fetchall()
+    if db.execute("SELECT num_chunks, num_bytes FROM summary").fetchall() != totals:
+        raise sqlite3.DatabaseError("its totals are wrong")
+    lengths = dict(db.execute("SELECT key, length FROM chunks"))
+    if not all(KEY.fullmatch(str(key)) for key in lengths):
+        raise sqlite3.DatabaseError("it holds a malformed row")
+    return lengths
+
+
 class CatalogReader:
     """Looks keys up without the directory's lock, and follows the catalog across rebuilds."""
 
@@ -127,6 +164,21 @@ class CatalogReader:
 
     def find(self, keys: Sequence[str]) -> set[str] | None:
         """Returns the keys that have rows, or None if the catalog cannot tell right now."""
+        row = self._ask(
+            """SELECT group_concat(value) FROM json_each(?)
+            WHERE EXISTS (SELECT 1 FROM chunks WHERE chunks.key = value)""",
+            json.dumps(list(keys)),
+        )
+        if row is None:
+            return None
+        return set(row[0].split(",")) if row[0] else set()
+
+    def usage(self) -> tuple[int, int] | None:
+        """Returns the chunks' bytes and the evictions, or None like `find`."""
+        row = self._ask("SELECT num_bytes, num_evictions FROM summary")
+        return row if row and list(map(type, row)) == [int, int] else None
+
+    def _ask(self, query: str, *parameters: str) -> Any:
         with self._lock:
             try:
                 inode = os.stat(self._path).st_ino
@@ -136,15 +188,11 @@ class CatalogReader:
                     uri = f"{self._path.as_uri()}?mode=ro"
                     self._db = sqlite3.connect(uri, 0.002, uri=True, check_same_thread=False)
                     self._inode = inode
-                [[found]] = self._db.execute(
-                    """SELECT group_concat(value) FROM json_each(?)
-                    WHERE EXISTS (SELECT 1 FROM chunks WHERE chunks.key = value)""",
-                    [json.dumps(list(keys))],
-                )
-            except (FileNotFoundError, sqlite3.DatabaseError):
+                rows = self._db.execute(query, parameters).fetchall()
+            except (FileNotFoundError, UnicodeDecodeError, sqlite3.DatabaseError):
                 self._disconnect()
                 return None
-        return set(found.split(",")) if found else set()
+        return rows[0] if rows else None
 
     def close(self) -> None:
         with self._lock:

@@ -110,6 +110,19 @@ class Files:
                 raise
             return 0
 
+    def head(self, key: str) -> bytes | None:
+        """Returns the first page, None for a missing chunk, or nothing for an unreadable one."""
+        try:
+            with opened(self.path(key), os.O_RDONLY) as fd:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
+                return os.read(fd, ALIGNMENT)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return b""
+
     def create(self, key: str, length: int, stack: ExitStack) -> tuple[Path, int]:
         """Reserves room as a file in transit, which counts as in use until `stack` closes."""
         path = self._new_transit_path(key)
@@ -141,6 +154,20 @@ class Files:
         # Overwriting a fixed width in place survives both a kill and a full disk.
         with opened(self.root / "size", os.O_WRONLY | os.O_CREAT) as fd:
             os.ftruncate(fd, os.write(fd, b"%20d\n" % num_bytes))
+
+    def mark_cleared(self, namespace: str | None) -> None:
+        # The time is an empty file's mtime, which a full disk still has room for.
+        now = time.time_ns()
+        with opened(self.root / f"cleared.{namespace or 'all'}", os.O_WRONLY | os.O_CREAT) as fd:
+            os.utime(fd, ns=(now, now))
+
+    def cleared_since(self, namespace: str, since_ns: int) -> bool:
+        for name in (namespace, "all"):
+            with suppress(FileNotFoundError):
+                # A mark from the future means that the clock was set back. It must stop no store.
+                if since_ns <= os.stat(f"{self.root}/cleared.{name}").st_mtime_ns <= time.time_ns():
+                    return True
+        return False
 
     def _new_transit_path(self, key: str) -> Path:
         return self.transit / f"{key}.{secrets.token_hex(8)}"

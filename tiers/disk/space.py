@@ -51,6 +51,8 @@ def make_room(
     retired: list[str] = []
     while True:
         in_transit = settle(files, catalog, retired)
+        if retired:
+            catalog.count_evictions(len(retired))
         num_chunks, num_bytes = catalog.totals()
         stored = num_bytes + num_chunks * _BYTES_PER_FILE
         room = size - stored - in_transit - _overhead(files)
@@ -77,6 +79,11 @@ def make_room(
     while costs and sum(costs) > room:
         costs.pop()
     return len(costs)
+
+
+def capacity(files: Files, size: int, used_bytes: int) -> int:
+    """Returns the size, or less if the file system cannot give that much. Needs no lock."""
+    return min(size, used_bytes + max(0, _free_bytes(files, size)))
 
 
 def _overhead(files: Files) -> int:

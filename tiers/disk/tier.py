@@ -3,6 +3,8 @@
 - The files are the truth. Lookups ask the catalog for speed, and the files when it cannot answer.
 - Every file in `chunks/` has a row: the row is added before the file, and removed after it.
 - Chunk bytes move outside the directory's lock. Lookups, and reads that hit, never take it.
+- A clear leaves its mark under the lock, and then removes files. A write looks for the mark in
+  the hold that publishes it, so it is either refused or there for the clear to find.
 - Each step under the lock can be run twice, because damage to the catalog restarts it.
 """
 
@@ -14,14 +16,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from kvferry.tiers.disk import space
+from kvferry.tiers.disk import audit, space
 from kvferry.tiers.disk.catalog import Catalog, CatalogReader, Row, is_damage
 from kvferry.tiers.disk.files import NO_ROOM, Files
 from kvferry.tiers.disk.location import locate
-from kvferry.tiers.interface import Tier, Value
+from kvferry.tiers.interface import Entry, Tier, Usage, Value
 from kvferry.tiers.settings import ConfigError, Settings, Size, format_size
 from kvferry.tiers.url import TierUrl
 
@@ -35,6 +39,8 @@ _USE_DELAY_S = 0.25
 _MAX_UNRECORDED_LOOKUPS = 1024
 _USES_PER_COMMIT = 128
 _MAX_OPEN_FILES = 64
+_REMOVALS_PER_HOLD = 64
+_YIELD_S = 0.002
 
 
 class DiskOptions(Settings):
@@ -44,16 +50,21 @@ class DiskOptions(Settings):
 class DiskTier(Tier):
     host_local = True
 
-    def __init__(self, url: TierUrl) -> None:
+    def __init__(self, url: TierUrl, *, attached: bool = False) -> None:
         self._size = url.options(DiskOptions).size
         if self._size is not None and self._size < space.MIN_SIZE:
             raise ConfigError(
                 f"Tier {url}: size={self._size} bytes is too small. "
                 f"Give at least {format_size(space.MIN_SIZE)}, as in ?size=500GB."
             )
-        self._size_is_new = self._size is not None
         self._files = Files(locate(url))
+        self._attached = attached
+        if attached:
+            self._size = None
+        self._size_is_new = self._size is not None
         try:
+            if attached and not self._files.root.is_dir():
+                raise ConfigError(f"Tier {url} does not exist: there is no {self._files.root}.")
             with _unless_full():
                 self._files.make_directories()
                 self._files.probe_direct_io()
@@ -63,11 +74,16 @@ class DiskTier(Tier):
                 f"{error.strerror}. Choose a directory that user {os.geteuid()} can write to."
             ) from None
         self._reader = CatalogReader(self._files.catalog)
+        self._usage = (0, 0)
         self._lookups: deque[dict[str, int]] = deque(maxlen=_MAX_UNRECORDED_LOOKUPS)
         self._started, self._wake, self._closed = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._tend, name="kvferry-disk", daemon=True)
         self._thread.start()
         self._started.wait(_START_UP_WAIT_S)
+
+    @classmethod
+    def attach(cls, url: TierUrl) -> Self:
+        return cls(url, attached=True)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         found = self._reader.find(keys)
@@ -85,21 +101,71 @@ class DiskTier(Tier):
         missed = {key: length for key, length in zip(keys, lengths, strict=True) if not length}
         # A file that was missing may have been written since, so only its row is in doubt.
         damaged = [key for key, length in missed.items() if length == 0]
-        with suppress(TimeoutError):
-            self._remove(list(missed), damaged, _BRIEF_TIMEOUT_S)
+        if not self._attached:
+            with suppress(TimeoutError):
+                self._remove(list(missed), damaged, _BRIEF_TIMEOUT_S)
         return [length or 0 for length in lengths]
 
-    def write(self, keys: Sequence[str], values: Sequence[Value]) -> list[bool]:
+    def write(
+        self, keys: Sequence[str], values: Sequence[Value], *, age_s: float = 0.0
+    ) -> list[bool | None]:
+        began_ns = time.time_ns() - int(age_s * 1e9)
         by_key, used_ns = dict(zip(keys, values, strict=True)), _stamp(keys)
         rows = [(key, sum(map(len, value)), used_ns[key]) for key, value in by_key.items()]
         stored: set[str] = set()
         for start in range(0, len(rows), _MAX_OPEN_FILES):
             with _unless_full():
-                stored.update(self._write(rows[start : start + _MAX_OPEN_FILES], by_key))
-        return [key in stored for key in keys]
+                stored.update(self._write(rows[start : start + _MAX_OPEN_FILES], by_key, began_ns))
+        cleared = self._cleared([key for key in keys if key not in stored], began_ns)
+        return [None if key in cleared else key in stored for key in keys]
 
     def delete(self, keys: Sequence[str]) -> None:
         self._remove(keys, keys, _LOCK_TIMEOUT_S)
+
+    def usage(self) -> Usage:
+        # While a commit or a rebuild shuts readers out, the last answer stands.
+        used_bytes, num_evictions = self._usage = self._reader.usage() or self._usage
+        size = self._size if self._size_is_new else self._files.recorded_size() or self._size
+        try:
+            size = space.capacity(self._files, size or space.default_size(self._files), used_bytes)
+        except FileNotFoundError:  # The directory was removed. The next write makes it again.
+            used_bytes = 0
+            self._usage = (0, num_evictions)
+        return Usage(used_bytes, size, num_evictions)
+
+    def clear(self, namespace: str | None = None) -> int:
+        prefix = f"{namespace}-" if namespace else ""
+        if namespace is not None:
+            self._files.path(f"{namespace}-{0:032}")  # Checks it, since it becomes a file's name.
+        with self._files.locked(_LOCK_TIMEOUT_S):
+            self._files.mark_cleared(namespace)
+        count = 0
+        doomed = (key for key, _ in self._files.scan() if key.startswith(prefix))
+        while keys := list(islice(doomed, _REMOVALS_PER_HOLD)):
+            self.delete(keys)
+            count += len(keys)
+            time.sleep(_YIELD_S)  # The lock has no queue, so writers would never get it.
+        # Rows whose files had gone already would still answer lookups.
+        page = partial(Catalog.keys, prefix=prefix, count=16 * _REMOVALS_PER_HOLD)
+        after = ""
+        while keys := self._change(partial(page, after=after), _LOCK_TIMEOUT_S):
+            self._remove(keys, (), _LOCK_TIMEOUT_S)
+            after = keys[-1]
+        return count
+
+    def scan(self) -> Iterator[Entry]:
+        for key, status in self._files.scan():
+            if (head := self._files.head(key)) is not None:
+                yield Entry(key, status.st_size, max(0, time.time() - status.st_mtime), head)
+
+    def check_catalog(self, repair: bool) -> list[str]:
+        problems = audit.find_problems(self._files, _LOCK_TIMEOUT_S)
+        if repair:
+            if problems:
+                with self._files.locked(_LOCK_TIMEOUT_S):
+                    self._files.catalog.unlink(missing_ok=True)
+            self._change(partial(space.settle, self._files), _LOCK_TIMEOUT_S)
+        return problems
 
     def close(self) -> None:
         self._closed.set()
@@ -107,7 +173,12 @@ class DiskTier(Tier):
         self._thread.join()
         self._reader.close()
 
-    def _write(self, rows: list[Row], values: dict[str, Value]) -> list[str]:
+    def _cleared(self, keys: Sequence[str], since_ns: int) -> set[str]:
+        namespaces = {key.partition("-")[0] for key in keys}
+        cleared = tuple(name for name in namespaces if self._files.cleared_since(name, since_ns))
+        return {key for key in keys if key.startswith(cleared)}
+
+    def _write(self, rows: list[Row], values: dict[str, Value], began_ns: int) -> list[str]:
         present: list[Row] = []
 
         def reserve(catalog: Catalog) -> list[tuple[Row, Path, int]]:
@@ -121,6 +192,9 @@ class DiskTier(Tier):
             return [(row, *self._files.create(row[0], row[1], stack)) for row in new[:count]]
 
         def publish(catalog: Catalog) -> None:
+            cleared = self._cleared([key for key, _, _ in written], began_ns)
+            for row in [row for row in written if row[0] in cleared]:
+                del written[row]
             catalog.add(list(written))
             for (key, _, _), path in written.items():
                 path.rename(self._files.path(key))
@@ -175,8 +249,9 @@ class DiskTier(Tier):
         def trim(catalog: Catalog) -> None:
             space.make_room(self._files, catalog, self._limit(), lengths=[], spare=())
 
-        with suppress(OSError, sqlite3.Error):
-            self._change(trim, _LOCK_TIMEOUT_S)
+        if not self._attached:
+            with suppress(OSError, sqlite3.Error):
+                self._change(trim, _LOCK_TIMEOUT_S)
         self._started.set()
         last_round = False
         while not last_round:

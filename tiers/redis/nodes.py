@@ -80,6 +80,23 @@ class Nodes:
             groups, asking = redirected, True
         return replies
 
+    def primaries(self) -> list[str]:
+        owners = self._owners = self._owners or self._discover()
+        if "" in (nodes := set(owners)):
+            self._owners = None
+            raise ConnectionError("the cluster has slots that no node serves")
+        return sorted(nodes)
+
+    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
+        """Yields the keys that match, a page at a time."""
+        self._owners = None  # No redirect would tell of a node that is new.
+        for node in self.primaries():
+            cursor = None
+            while cursor != 0:
+                with self._using(node) as client:
+                    cursor, keys = client.scan(cursor or 0, match=pattern, count=512)
+                yield keys
+
     def info(self, node: str, section: str) -> dict[str, Any]:
         with self._using(node) as client:
             return dict(client.info(section))

@@ -4,14 +4,16 @@
   So of two writers, the later sees the other's bytes as a claim, as used memory, or as both.
 - A claim lapses after LEASE_S, in case its writer died.
 - With `size`, the ledger charges a key before it is written. It is refunded only when the key is
-  gone and its claim is over, and is checked for such keys only when it is full.
+  gone and its claim is over, which is checked at a deletion, and a page at a time otherwise.
 """
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from kvferry.tiers.interface import Usage
 from kvferry.tiers.redis.nodes import Nodes
 from kvferry.tiers.redis.options import Options
 from kvferry.tiers.redis.pipeline import Command
@@ -19,6 +21,7 @@ from kvferry.tiers.redis.replies import Reply
 
 LEASE_S = 60
 DEFAULT_LIMIT_BYTES = 1 << 30
+_REVIEW_S = 1.0
 _SHARE = 0.75  # The rest is for other clients, connection buffers and the allocator's rounding.
 
 # KEYS[1] maps a token to "lapse bytes node". KEYS[2] maps a key to "bytes token".
@@ -51,10 +54,17 @@ redis.call('HSET', KEYS[2], 'total', string.format('%d', total))
 redis.call('EXPIRE', KEYS[2], ttl)
 return count
 """
-_NEXT_CHARGES = b"""
-local page = redis.call('HSCAN', KEYS[2], redis.call('HGET', KEYS[2], 'cursor') or 0, 'COUNT', 256)
-local entries, lines = page[2], {}
-if #entries > 0 then redis.pcall('HSET', KEYS[2], 'cursor', page[1]) end
+# Lists the charges whose claims are over: those of the keys given, or else the next page.
+_SETTLED_CHARGES = b"""
+local entries, lines = {}, {}
+for i, key in ipairs(ARGV) do
+  entries[2 * i - 1], entries[2 * i] = key, redis.call('HGET', KEYS[2], key) or ''
+end
+if #ARGV == 0 then
+  local cursor = redis.call('HGET', KEYS[2], 'cursor') or 0
+  cursor, entries = unpack(redis.call('HSCAN', KEYS[2], cursor, 'COUNT', 256))
+  if #entries > 0 then redis.pcall('HSET', KEYS[2], 'cursor', cursor) end
+end
 for i = 1, #entries, 2 do
   local token = entries[i + 1]:match(' (.+)')
   if token and redis.call('HEXISTS', KEYS[1], token) == 0 then
@@ -68,7 +78,9 @@ for _, line in ipairs(ARGV) do
   local key, charge, bytes = line:match('(%S+) ((%d+) .+)')
   if redis.call('HGET', KEYS[2], key) == charge then
     redis.call('HDEL', KEYS[2], key)
-    redis.call('HINCRBY', KEYS[2], 'total', '-' .. bytes)
+    if redis.call('HINCRBY', KEYS[2], 'total', '-' .. bytes) == 0 then
+      redis.call('DEL', KEYS[2])
+    end
   end
 end
 """
@@ -76,15 +88,22 @@ end
 
 def free_bytes(memory: dict[str, Any], has_size: bool) -> int:
     """Returns what kvferry may add to a node, given its `INFO memory`."""
-    if limit := memory.get("maxmemory", 0) * _SHARE:
-        policy = memory.get("maxmemory_policy", "noeviction")
-        # volatile-ttl would evict others' short-lived keys, and unfinished values, before ours.
-        if policy not in ("noeviction", "volatile-ttl"):
-            return int(limit)
-    else:
-        host_bytes = memory.get("total_system_memory") or 1 << 60
-        limit = host_bytes * _SHARE if has_size else min(host_bytes / 4, DEFAULT_LIMIT_BYTES)
-    return int(limit - memory["used_memory"])
+    limit = _limit_bytes(memory, has_size)
+    return int(limit * _SHARE if _evicts(memory) else limit - memory["used_memory"])
+
+
+def _limit_bytes(memory: dict[str, Any], has_size: bool) -> int:
+    """Returns the memory use at which the node evicts, or stores stop."""
+    if maxmemory := memory.get("maxmemory", 0):
+        return int(maxmemory if _evicts(memory) else maxmemory * _SHARE)
+    host_bytes = memory.get("total_system_memory") or 1 << 60
+    return int(host_bytes * _SHARE if has_size else min(host_bytes / 4, DEFAULT_LIMIT_BYTES))
+
+
+def _evicts(memory: dict[str, Any]) -> bool:
+    policy = memory.get("maxmemory_policy", "noeviction")
+    # volatile-ttl would evict others' short-lived keys, and unfinished values, before ours.
+    return bool(memory.get("maxmemory")) and policy not in ("noeviction", "volatile-ttl")
 
 
 class Room:
@@ -93,6 +112,27 @@ class Room:
         self._options = options
         self._claims = root + b"{room}:claims"
         self.ledger = root + b"{room}:ledger"
+        self._next_review = 0.0
+
+    def usage(self) -> Usage:
+        """Without a size there is no ledger, and the nodes' whole memory stands in."""
+        size = self._options.size
+        nodes = [self._nodes.info(node, "default") for node in self._nodes.primaries()]
+        used = sum(info["used_memory"] for info in nodes)
+        capacity = sum(_limit_bytes(info, bool(size)) for info in nodes)
+        if size:
+            if time.monotonic() > self._next_review:
+                self._next_review = time.monotonic() + _REVIEW_S
+                self._refund_lost_keys()
+            [total] = self._nodes.run([Command(self.ledger, (b"HGET", self.ledger, b"total"))])
+            used = min(used, int(total) if isinstance(total, bytes) else 0)
+            capacity = min(capacity, size)
+        return Usage(used, capacity, sum(info.get("evicted_keys", 0) for info in nodes))
+
+    def refund(self, keys: Sequence[bytes]) -> None:
+        """Takes deleted keys off the ledger, which others may keep though this URL has no size."""
+        if keys:
+            self._refund_lost_keys(*keys)
 
     @contextmanager
     def reserve(self, node: str, keys: Sequence[bytes], lengths: Sequence[int]) -> Iterator[int]:
@@ -119,8 +159,8 @@ class Room:
             count = self._eval(_CHARGE, *words)
         return count if isinstance(count, int) else 0
 
-    def _refund_lost_keys(self) -> bool:
-        page = self._eval(_NEXT_CHARGES)
+    def _refund_lost_keys(self, *suspects: bytes) -> bool:
+        page = self._eval(_SETTLED_CHARGES, *suspects)
         charges = page.splitlines() if isinstance(page, bytes) else []
         keys = [charge.partition(b" ")[0] for charge in charges]
         found = self._nodes.run([Command(key, (b"EXISTS", key)) for key in keys])

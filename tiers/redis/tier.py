@@ -1,16 +1,19 @@
 """Stores each value as one Redis hash whose fields are its pieces. See docs/redis.md.
 
 - One key holds a whole value, so the server can only evict or expire all of it.
-- A value of several pieces is built under a staging key, and renamed once it is complete.
+- A value is built under a staging key, which has a TTL from birth, and renamed once complete.
 - The first piece names the others by a token of that write, so no read mixes two writes.
 """
 
 import logging
 import os
 import struct
+import time
 from collections.abc import Iterator, Sequence
+from typing import Self
 
-from kvferry.tiers.interface import Tier, Value
+from kvferry.tiers.interface import ALIGNMENT, Entry, Tier, Usage, Value
+from kvferry.tiers.redis.clearing import Clearing
 from kvferry.tiers.redis.nodes import Nodes, SetupError
 from kvferry.tiers.redis.options import connection_settings, parse_options
 from kvferry.tiers.redis.pipeline import Command
@@ -28,9 +31,16 @@ _HEAD = struct.Struct("<Q16s")  # The value's length, and the write's token.
 # Just short of one of jemalloc's size classes. A power of two would waste a quarter more.
 PIECE_BYTES = (1 << 19) - 64
 
-# The staging key may have been evicted part-way, and then holds only the later pieces.
+_TOUCH_OR_STAGE = b"""
+if redis.call('EXPIRE', KEYS[2], ARGV[1]) == 1 then return 1 end
+redis.pcall('HSET', KEYS[1], 'ticket', '')
+redis.call('EXPIRE', KEYS[1], ARGV[2])
+return 0
+"""
+# The staging key may have been cleared or evicted part-way, and then holds only the later pieces.
 _PUBLISH = b"""
-if redis.call('HLEN', KEYS[1]) == tonumber(ARGV[1]) then
+if redis.call('HDEL', KEYS[1], 'ticket') == 1 and redis.call('HLEN', KEYS[1]) == tonumber(ARGV[1])
+then
   redis.call('RENAMENX', KEYS[1], KEYS[2])
 end
 redis.call('DEL', KEYS[1])
@@ -39,30 +49,51 @@ return redis.call('EXPIRE', KEYS[2], ARGV[2])
 _DELETE_IF_HEADLESS = b"""
 if redis.pcall('HEXISTS', KEYS[1], ARGV[1]) ~= 1 then redis.call('DEL', KEYS[1]) end
 """
+# Returns "BYTES TTL ", then the start of the first piece.
+_DESCRIBE = b"""
+local ttl, bytes = redis.call('TTL', KEYS[1]), 0
+if ttl == -2 then return false end
+for _, field in ipairs(redis.pcall('HKEYS', KEYS[1])) do
+  bytes = bytes + redis.call('HSTRLEN', KEYS[1], field)
+end
+local first = bytes > 0 and redis.call('HGET', KEYS[1], ARGV[1]) or ''
+return string.format('%d %d ', bytes, ttl) .. first:sub(1, ARGV[2])
+"""
 # One harmless use of each command, including those inside scripts. K stands for a key.
 _PROBES = (
     "EVAL return 1 K, TIME, HSET K f 0, EXPIRE K 60, HINCRBY K f 0, RENAMENX K K, HGET K f, "
-    "HGETALL K, HSCAN K 0, HEXISTS K f, HLEN K, EXISTS K, HDEL K f, DEL K"
+    "HGETALL K, HSCAN K 0, HEXISTS K f, HLEN K, EXISTS K, HKEYS K, HSTRLEN K f, TTL K, "
+    "SCAN 0 MATCH K, HDEL K f, DEL K"
 )
 
 
 class RedisTier(Tier):
-    def __init__(self, url: TierUrl) -> None:
+    def __init__(self, url: TierUrl, *, attached: bool = False) -> None:
+        self._attached = attached
         self._options = options = parse_options(url)
         self._nodes = Nodes(connection_settings(url, options))
         self._root = f"{options.prefix.removesuffix(':')}:{_VERSION}:".encode()
         self._ttl = b"%d" % options.ttl_s
         self._room = Room(self._nodes, self._root, options)
+        self._clearing = Clearing(self._nodes, self._root, self._room)
         try:
             self._check_server(url)
         except SetupError as error:
             self.close()
             raise ConfigError(f"Tier {url}: {error}.") from None
         except ConnectionError:
-            pass  # It is down for now, which the first call will report.
+            # To an engine it is down for now, which the first call will report.
+            if attached:
+                self.close()
+                raise
+
+    @classmethod
+    def attach(cls, url: TierUrl) -> Self:
+        return cls(url, attached=True)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return self._touch(self._names(keys))
+        names = self._names(keys)
+        return self._touch([Command(name, (b"EXPIRE", name, self._ttl)) for name in names])
 
     def read(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int]:
         names = self._names(keys)
@@ -94,18 +125,30 @@ class RedisTier(Tier):
                 lengths[index] = 0
                 if not isinstance(reply, Refusal):
                     repairs[index] = (b"DEL", command.key)
-        self._nodes.run([Command(names[index], words) for index, words in repairs.items()])
+        if not self._attached:
+            self._nodes.run([Command(names[index], words) for index, words in repairs.items()])
         return lengths
 
-    def write(self, keys: Sequence[str], values: Sequence[Value]) -> list[bool]:
-        names = self._names(keys)
-        stored = self._touch(names)
-        missing = [index for index, found in enumerate(stored) if not found]
-        for node, positions in self._nodes.group([names[index] for index in missing]).items():
-            indexes = [missing[position] for position in positions]
+    def write(
+        self, keys: Sequence[str], values: Sequence[Value], *, age_s: float = 0.0
+    ) -> list[bool | None]:
+        began = time.monotonic() - age_s
+        names, token = self._names(keys), os.urandom(8).hex().encode()
+        namespaces = [key.partition("-")[0] for key in keys]
+        stagings = [b"%b:%b" % (name, token) for name in names]
+        words, ttls = (b"EVAL", _TOUCH_OR_STAGE, b"2"), (self._ttl, b"%d" % LEASE_S)
+        pairs = zip(names, stagings, strict=True)
+        stored = self._touch([Command(n, (*words, staging, n, *ttls)) for n, staging in pairs])
+
+        def missing() -> list[int]:
+            return [index for index, found in enumerate(stored) if not found]
+
+        cleared = self._clearing.cleared_since({namespaces[i] for i in missing()}, began)
+        wanted = [index for index in missing() if namespaces[index] not in cleared]
+        for node, positions in self._nodes.group([names[index] for index in wanted]).items():
+            indexes = [wanted[position] for position in positions]
             lengths = [sum(map(len, values[index])) for index in indexes]
             with self._room.reserve(node, [names[index] for index in indexes], lengths) as count:
-                token = os.urandom(8).hex().encode()
                 commands: list[Command] = []
                 last_command = {}
                 for index, length in zip(indexes[:count], lengths, strict=False):
@@ -115,10 +158,33 @@ class RedisTier(Tier):
                 replies = self._nodes.run(commands, follow_redirects=False)
             for index, position in last_command.items():
                 stored[index] = replies[position] == 1
-        return stored
+        self._nodes.run([Command(names[i], (b"DEL", stagings[i])) for i in missing()])
+        cleared = self._clearing.cleared_since({namespaces[i] for i in missing()}, began)
+        outcomes = zip(stored, namespaces, strict=True)
+        return [found or (None if name in cleared else False) for found, name in outcomes]
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._nodes.run([Command(name, (b"DEL", name)) for name in self._names(keys)])
+        self._clearing.delete(self._names(keys))
+
+    def usage(self) -> Usage:
+        return self._room.usage()
+
+    def clear(self, namespace: str | None = None) -> int:
+        return self._clearing.clear(namespace)
+
+    def scan(self) -> Iterator[Entry]:
+        words, wanted = (b"EVAL", _DESCRIBE, b"1"), (_FIRST, b"%d" % (_HEAD.size + ALIGNMENT))
+        for names in self._clearing.names():
+            replies = self._nodes.run([Command(name, (*words, name, *wanted)) for name in names])
+            for name, reply in zip(names, replies, strict=True):
+                if isinstance(reply, bytes):
+                    num_bytes, ttl_s, first = reply.split(b" ", 2)
+                    yield Entry(
+                        key=name[len(self._root) + 1 : -1].decode(),
+                        num_bytes=max(0, int(num_bytes) - _HEAD.size),
+                        age_s=max(0, self._options.ttl_s - int(ttl_s)),
+                        head=first[_HEAD.size :],
+                    )
 
     def close(self) -> None:
         self._nodes.close()
@@ -126,20 +192,17 @@ class RedisTier(Tier):
     def _names(self, keys: Sequence[str]) -> list[bytes]:
         return [b"%b{%b}" % (self._root, key.encode()) for key in keys]
 
-    def _touch(self, names: list[bytes]) -> list[bool]:
-        commands = [Command(name, (b"EXPIRE", name, self._ttl)) for name in names]
-        if names and self._options.size:  # The ledger must outlive the values that it counts.
+    def _touch(self, commands: list[Command]) -> list[bool]:
+        """Runs commands that renew values, and says which values exist."""
+        extra = []
+        if commands and self._options.size:  # The ledger must outlive the values that it counts.
             ledger, ttl = self._room.ledger, b"%d" % (self._options.ttl_s + LEASE_S)
-            commands.append(Command(ledger, (b"EXPIRE", ledger, ttl)))
-        return [reply == 1 for reply in self._nodes.run(commands)[: len(names)]]
+            extra.append(Command(ledger, (b"EXPIRE", ledger, ttl)))
+        return [reply == 1 for reply in self._nodes.run(commands + extra)[: len(commands)]]
 
     def _store(self, name: bytes, value: Value, length: int, token: bytes) -> Iterator[Command]:
         """Yields commands, of which the last returns 1 if the key now holds a value."""
         head = memoryview(_HEAD.pack(length, token))
-        if length <= PIECE_BYTES:
-            yield Command(name, (b"HSET", name, _FIRST), (head, *value))
-            yield Command(name, (b"EXPIRE", name, self._ttl))
-            return
         staging = b"%b:%b" % (name, token)
         # After every piece, because a piece that follows an eviction makes a key with no TTL.
         renew = Command(name, (b"EXPIRE", staging, b"%d" % LEASE_S))
@@ -157,7 +220,8 @@ class RedisTier(Tier):
         (node,) = self._nodes.group([key.encode()])
         probes = [[key if w == "K" else w for w in probe.split()] for probe in _PROBES.split(",")]
         self._nodes.check_permitted(node, probes)
-        if not self._nodes.info(node, "memory").get("maxmemory") and not self._options.size:
+        is_limited = self._options.size or self._nodes.info(node, "memory").get("maxmemory")
+        if not is_limited and not self._attached:
             logger.warning(
                 "Tier %s has no maxmemory, so stores stop before a server uses %s. "
                 "To store more, set maxmemory on the server or ?size= in the URL.",

@@ -1,0 +1,85 @@
+"""Removes values so that no store in flight brings them back, on any node of a cluster.
+
+- A writer creates a staging key with a ticket in it, then looks for a clear's mark, and publishes
+  only if the ticket is still there.
+- A clear leaves its mark, then deletes staging keys, and only then deletes values.
+
+So a writer that saw no mark either loses its ticket, or publishes before values are deleted.
+Marks are written and read by one node's clock.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+
+from kvferry.tiers.interface import KEY_PATTERN
+from kvferry.tiers.redis.nodes import Nodes
+from kvferry.tiers.redis.pipeline import Command
+from kvferry.tiers.redis.replies import Refusal
+from kvferry.tiers.redis.room import Room
+
+# A writer counts a reply's whole delay towards its age. This wait spares those that begin later.
+_SETTLE_S = 0.05
+
+_MARK = b"""
+local now = redis.call('TIME')
+if type(redis.pcall('HSET', KEYS[1], ARGV[1], now[1] .. string.format('%06d', now[2]))) == 'table'
+then return 0 end
+return redis.call('EXPIRE', KEYS[1], 3600)
+"""
+_MICROSECONDS_SINCE_MARK = b"""
+local function mark(field) return tonumber(redis.pcall('HGET', KEYS[1], field) or 0) or 0 end
+local now = redis.call('TIME')
+return now[1] * 1e6 + now[2] - math.max(mark(ARGV[1]), mark('all'))
+"""
+
+
+class Clearing:
+    def __init__(self, nodes: Nodes, root: bytes, room: Room) -> None:
+        self._nodes, self._root, self._room = nodes, root, room
+        self._marks = root + b"{room}:cleared"
+
+    def cleared_since(self, namespaces: set[str], began: float) -> set[str]:
+        """Returns those that were cleared since `began`, a reading of `time.monotonic`."""
+        commands = [self._script(_MICROSECONDS_SINCE_MARK, name) for name in namespaces]
+        replies = self._nodes.run(commands)
+        age_us = (time.monotonic() - began) * 1e6
+        # A mark from the future means that the clock was set back. It must stop no store.
+        return {
+            name
+            for name, since in zip(namespaces, replies, strict=True)
+            if isinstance(since, int) and 0 <= since <= age_us
+        }
+
+    def clear(self, namespace: str | None) -> int:
+        if namespace is not None and not re.fullmatch(KEY_PATTERN, f"{namespace}-{0:032}"):
+            raise ValueError(f"{namespace!r} is not a namespace")
+        count = 0
+        for _ in range(2):  # A full server takes the mark only once the values have gone.
+            is_marked = self._nodes.run([self._script(_MARK, namespace or "all")]) == [1]
+            for names in self.names(namespace, staging=True):
+                self.delete(names)
+            count += sum(self.delete(names) for names in self.names(namespace))
+            if is_marked:
+                break
+        time.sleep(_SETTLE_S)
+        return count
+
+    def names(self, namespace: str | None = None, staging: bool = False) -> Iterator[list[bytes]]:
+        """Yields pages of kvferry's own keys. Others may have put theirs under the prefix."""
+        token = rb":[0-9a-f]{16}" if staging else b""
+        ours = re.compile(rb"%b\{%b\}%b" % (re.escape(self._root), KEY_PATTERN.encode(), token))
+        pattern = b"%b{%b*}%b" % (self._root, (namespace or "").encode(), b":*" * staging)
+        for page in self._nodes.scan(pattern):
+            yield list(filter(ours.fullmatch, page))
+
+    def delete(self, names: list[bytes]) -> int:
+        replies = self._nodes.run([Command(name, (b"DEL", name)) for name in names])
+        self._room.refund(names)
+        for reply in replies:
+            if isinstance(reply, Refusal):
+                raise ConnectionError(f"a key could not be deleted: {' '.join(reply)}")
+        return replies.count(1)
+
+    def _script(self, script: bytes, field: str) -> Command:
+        return Command(self._marks, (b"EVAL", script, b"1", self._marks, field.encode()))
