@@ -151,7 +151,8 @@ class Lookup(Protocol):
     def answers(self) -> Mapping[int, Set[bytes]]:
         """For each tier that has answered, the keys of which it holds every shard."""
 
-    def done(self) -> bool: ...
+    def done(self, patience_s: float = ...) -> bool:
+        """Whether every tier has answered, but for those that usually take longer than this."""
 
 
 class TierDirectory(Protocol):

@@ -68,6 +68,8 @@ class Plan:
     stores: list[Store] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
     """Requests whose load is no longer wanted. Each is still reported as finished."""
+    probes: list[Load] = field(default_factory=list)
+    """Loads into no blocks, made only for their timing. They get no receipt."""
     fence: bool = False
     """Earlier stores lost their pins, so their copies must land before this step runs."""
     namespace: str = ""
@@ -97,6 +99,14 @@ class Fault(NamedTuple):
     detail: str
 
 
+class Timing(NamedTuple):
+    """How long one rank took to read one load's chunks from one tier."""
+
+    tier: int
+    num_chunks: int
+    seconds: float
+
+
 class Sample(NamedTuple):
     """An increment or an observation. The tier None is CPU memory."""
 
@@ -116,6 +126,7 @@ class Report:
     """Stores that no longer read slots."""
     faults: list[Fault] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
 
     def merged(self, other: "Report") -> "Report":
         return Report(
@@ -124,6 +135,7 @@ class Report:
             self.written + other.written,
             self.faults + other.faults,
             self.samples + other.samples,
+            self.timings + other.timings,
         )
 
 

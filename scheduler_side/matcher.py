@@ -6,7 +6,9 @@ Every wait ends at a deadline on this process's own clock.
 from collections.abc import Callable
 
 from kvferry.connectors.interface import Lookup, TierDirectory
+from kvferry.connectors.messages import Chunk
 from kvferry.connectors.records import Geometry
+from kvferry.scheduler_side.costs import MARGIN_S, Costs
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.planner import Held
 from kvferry.scheduler_side.prompt import Prompt
@@ -23,11 +25,12 @@ class Matcher:
         index: Index,
         tiers: TierDirectory,
         namespace: str,
+        costs: Costs,
         timeout_s: float,
         clock: Callable[[], float],
     ) -> None:
         self._geometry, self._index, self._tiers = geometry, index, tiers
-        self._timeout_s, self._clock = timeout_s, clock
+        self._costs, self._timeout_s, self._clock = costs, timeout_s, clock
         self.namespace = namespace
         self.shards: list[str] = []
         """Empty until every rank has said hello."""
@@ -49,6 +52,9 @@ class Matcher:
         answers = tracked.lookup.answers() if tracked.lookup else {}
         return {tier: answers.get(tier, frozenset()) for tier in self._tiers.usable()}
 
+    def sources(self, tracked: Tracked) -> Held:
+        return {t: keys for t, keys in self.held(tracked).items() if t not in tracked.skipped}
+
     def match(self, tracked: Tracked, start: int, is_storing: bool) -> int | None:
         """Returns the token at which the hit ends, or None if waiting may give a longer one."""
         now = self._clock()
@@ -63,21 +69,59 @@ class Matcher:
             tracked.lookup, tracked.next_lookup = tracked.next_lookup, None
         tracked.lookup = tracked.lookup or self.start_lookup(tracked)
         # Read before the answers, so that none can arrive unseen in between.
-        answered = not tracked.lookup or tracked.lookup.done()
-        held = self.held(tracked).values()
-
-        def is_ready(key: bytes) -> bool:
-            entry = self._index.get(key)
-            return bool(entry and entry.ready) or any(key in keys for keys in held)
+        patience_s = self._costs.patience_s(tracked.request.tokens.num_tokens - start)
+        answered = not tracked.lookup or tracked.lookup.done(patience_s)
+        held = self.held(tracked)
 
         def is_coming(key: bytes) -> bool:
-            return not answered or self._index.get(key) is not None or is_ready(key)
+            in_a_tier = any(key in keys for keys in held.values())
+            return not answered or in_a_tier or self._index.get(key) is not None
 
-        hit = prompt.longest_hit(start, is_ready)
+        hit = self._longest_hit(prompt, start, held)
         if held and hit < tracked.request.handoff_tokens and now < tracked.handoff_deadline:
             if answered and not tracked.next_lookup and now >= tracked.next_lookup_time:
                 tracked.next_lookup = self.start_lookup(tracked)
                 tracked.next_lookup_time = now + _REPEAT_S
             return None
         in_doubt = may_wait and (is_storing or not answered)
-        return None if in_doubt and prompt.longest_hit(start, is_coming) > hit else hit
+        if in_doubt and prompt.longest_hit(start, is_coming) > hit:
+            return None
+        # A decode engine exists to be spared prefills, however slow the hand-off.
+        is_handed_over = tracked.request.handoff_wait_s > 0
+        tracked.skipped = {}
+        for tier in () if is_handed_over else reversed(list(held)):
+            hit = self._skip_if_slow(tracked, prompt, range(start, hit), tier)
+        return hit
+
+    def _is_pooled(self, key: bytes) -> bool:
+        entry = self._index.get(key)
+        return bool(entry and entry.ready)
+
+    def _longest_hit(self, prompt: Prompt, start: int, held: Held) -> int:
+        tiers = held.values()
+        return prompt.longest_hit(
+            start, lambda key: self._is_pooled(key) or any(key in keys for keys in tiers)
+        )
+
+    def _skip_if_slow(self, tracked: Tracked, prompt: Prompt, hit: range, tier: int) -> int:
+        """Returns where the hit ends without the tier, if recomputing its part is faster."""
+        geometry = self._geometry
+        most_chunks = (len(hit) // geometry.chunk_tokens + 2) * len(geometry.groups)
+        if not hit or self._costs.load_s(tier, most_chunks) < MARGIN_S:
+            return hit.stop
+        others = dict(self.sources(tracked))
+        own = others.pop(tier, frozenset())
+        chunks = [
+            Chunk(key, group_id, len(geometry.block_range(group_id, end)), (), None, [tier])
+            for group_id, group in geometry.groups.items()
+            for end in prompt.ends(max(hit.start, hit.stop - (group.window_tokens or hit.stop)))
+            if end < hit.stop + geometry.chunk_tokens
+            and (key := prompt.key(group_id, end)) in own
+            and not self._is_pooled(key)
+            and not any(key in keys for nearer, keys in others.items() if nearer < tier)
+        ]
+        without = self._longest_hit(prompt, hit.start, others)
+        if self._costs.load_s(tier, len(chunks)) <= self._costs.patience_s(hit.stop - without):
+            return hit.stop
+        tracked.skipped[tier] = hit.stop - without, chunks
+        return without

@@ -14,6 +14,7 @@ from typing_extensions import override
 from kvferry.connectors.interface import BlockPool, Observer, SchedulerHalf, TierDirectory
 from kvferry.connectors.messages import Hello, Load, Output, Plan, Sample, Store
 from kvferry.connectors.records import Boundary, Geometry, Request, Step
+from kvferry.scheduler_side.costs import Costs
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Ledger
 from kvferry.scheduler_side.matcher import Matcher
@@ -21,6 +22,8 @@ from kvferry.scheduler_side.planner import Candidate, Planner
 from kvferry.scheduler_side.policy import Policy
 from kvferry.scheduler_side.prompt import Prompt
 from kvferry.scheduler_side.tracked import Tracked
+
+_PROBE_CHUNKS = 8
 
 
 class Scheduler(SchedulerHalf):
@@ -45,7 +48,10 @@ class Scheduler(SchedulerHalf):
         self.samples: deque[Sample] = deque(maxlen=1 << 16)
         """Measurements, for whoever cares to take them."""
         self._planner = Planner(geometry, self.index, blocks, observer)
-        self._matcher = Matcher(geometry, self.index, tiers, namespace, lookup_timeout_s, clock)
+        self._costs = Costs(num_ranks, clock)
+        self._matcher = Matcher(
+            geometry, self.index, tiers, namespace, self._costs, lookup_timeout_s, clock
+        )
         self._positional_groups = [g for g, group in geometry.groups.items() if not group.recurrent]
         self._hellos: dict[int, Hello] = {}
         self._epoch = 0
@@ -65,9 +71,10 @@ class Scheduler(SchedulerHalf):
     def match(self, request_id: str, num_local_tokens: int) -> int | None:
         tracked = self._requests[request_id]
         if tracked.running:  # It was preempted, and has grown since its lookup.
+            self._costs.forget(request_id)
             tracked = self._requests[request_id] = Tracked(tracked.request)
         tracked.stale = False
-        tracked.num_local_tokens = num_local_tokens
+        tracked.num_local_tokens, tracked.num_loaded_tokens = num_local_tokens, 0
         hit = self._matcher.match(tracked, num_local_tokens, self.ledger.num_sends > 0)
         return None if hit is None else hit - num_local_tokens
 
@@ -77,8 +84,9 @@ class Scheduler(SchedulerHalf):
         prompt = tracked.prompt
         assert prompt is not None, "a load follows a hit"
         tokens = range(tracked.num_local_tokens, tracked.num_local_tokens + num_tokens)
-        transfer = self._planner.load(request_id, prompt, tokens, self._matcher.held(tracked))
+        transfer = self._planner.load(request_id, prompt, tokens, self._matcher.sources(tracked))
         self.index.touch(prompt.keys(prompt.ends()), request_id)
+        tracked.num_loaded_tokens = num_tokens
         self.ledger.open_receive(request_id, transfer)
         load = Load(request_id, transfer.chunks, self._matcher.namespace, self._epoch)
         self._plan.loads.append(load)
@@ -90,6 +98,7 @@ class Scheduler(SchedulerHalf):
         if step.unconfirmed_steps:
             self._confirmed_step = self._step + step.unconfirmed_steps
         requests, scheduled = self._requests, step.scheduled_tokens
+        self._costs.watch_prefills()
         for request_id in step.started:
             self._start(requests[request_id])
         for request_id, num_tokens in step.computed_tokens:
@@ -108,6 +117,14 @@ class Scheduler(SchedulerHalf):
         tracked.running = True
         tracked.offered_tokens = tracked.due_tokens = 0
         tracked.confirmed_step = self._confirmed_step
+        tokens = tracked.request.tokens
+        num_to_compute = tokens.num_tokens - tracked.num_local_tokens - tracked.num_loaded_tokens
+        if num_to_compute >= self._geometry.chunk_tokens:
+            self._costs.prefill_started(tracked.request.request_id, tokens, num_to_compute)
+        for tier, (num_tokens, chunks) in tracked.skipped.items():
+            self.samples.append(Sample("skipped_tokens", tier, num_tokens))
+            if self._costs.take_probe(tier):
+                self._plan.probes.append(Load("", chunks[:_PROBE_CHUNKS], self._matcher.namespace))
         if num_tokens := tracked.request.tokens.num_tokens - tracked.num_local_tokens:
             for tier in (None, *self._tiers.usable()):
                 self.samples.append(Sample("lookup_tokens", tier, num_tokens))
@@ -148,6 +165,7 @@ class Scheduler(SchedulerHalf):
     @override
     def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
         tracked = self._requests.pop(request_id)
+        self._costs.forget(request_id)
         if self.ledger.abort_receive(request_id):
             self._plan.cancelled.append(request_id)
         # From the start: the pool may have evicted the head, or had no room, while it ran.
@@ -176,6 +194,8 @@ class Scheduler(SchedulerHalf):
                 self._greet(hello)
             for fault in report.faults:
                 self._tiers.note_fault(*fault)
+            for timing in report.timings:
+                self._costs.note_load(timing)
             self.samples += report.samples
         for request_id, transfer in self.ledger.record(output):
             if transfer.failed:

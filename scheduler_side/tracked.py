@@ -1,8 +1,9 @@
 """What the scheduler half remembers about one request, from its arrival or preemption on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvferry.connectors.interface import Lookup
+from kvferry.connectors.messages import Chunk
 from kvferry.connectors.records import Request
 from kvferry.scheduler_side.prompt import Prompt
 
@@ -20,6 +21,9 @@ class Tracked:
     next_lookup_time: float = 0.0
     match_deadline: float | None = None
     num_local_tokens: int = 0
+    num_loaded_tokens: int = 0
+    skipped: dict[int, tuple[int, list[Chunk]]] = field(default_factory=dict)
+    """For each tier that is slower than recomputing: the tokens given up, and their chunks."""
 
     running: bool = False
     stale: bool = False

@@ -9,7 +9,9 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 if find_spec("vllm"):
     import kvferry.bench.offline  # noqa: F401  It picks vLLM's platform, so it comes first.
 else:  # A GPU host with torch alone runs `pytest -m gpu`.
-    collect_ignore = ["adapter", "bench", "cli", "engine", "scheduler_side", "simulation", "tiers"]
+    collect_ignore = [
+        name for name in os.listdir(os.path.dirname(__file__)) if name != "worker_side"
+    ]
 
 
 @pytest.fixture(scope="session", autouse=True)

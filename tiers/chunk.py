@@ -10,6 +10,7 @@ from typing import Any
 import msgpack
 import xxhash
 
+from kvferry.tiers import codec
 from kvferry.tiers.interface import ALIGNMENT, Value, aligned
 
 VERSION = 1
@@ -31,13 +32,22 @@ def stored_bytes(payload_bytes: int) -> int:
     return HEADER_BYTES + aligned(payload_bytes)
 
 
-def seal(key: str, payload: memoryview, *, model: str, num_tokens: int) -> Value:
-    """Returns the value to store. It refers to `payload`, which must start on a page."""
+def seal(
+    key: str, payload: memoryview, *, model: str, num_tokens: int, scratch: memoryview | None = None
+) -> Value:
+    """Returns the value to store. It refers to `payload`, which must start on a page.
+
+    Given `scratch`, which may be `payload` itself, it compresses into that where it can.
+    """
+    raw_length, codec_name = len(payload), "raw"
+    if scratch is not None and (length := codec.encode(payload, scratch)):
+        payload, codec_name = scratch[:length], codec.NAME
     header = _MAGIC + msgpack.packb(
         {
             "version": VERSION,
             "key": key,
-            "codec": "raw",
+            "codec": codec_name,
+            "raw_length": raw_length,
             "length": len(payload),
             "xxh3": xxhash.xxh3_64(payload).intdigest(),
             "model": model[-_MAX_MODEL_CHARS:],
@@ -75,11 +85,14 @@ def read_header(value: memoryview) -> dict[str, Any]:
 
 
 def unseal(key: str, value: memoryview) -> memoryview:
-    """Returns the payload within `value`, if it is exactly what was sealed under `key`."""
+    """Returns the payload within `value`, if it is exactly what was sealed under `key`.
+
+    It is still compressed if it was stored so.
+    """
     header = read_header(value)
     if header["key"] != key:
         raise CorruptChunk("it was stored under another key")
-    if header["codec"] != "raw":
+    if header["codec"] not in ("raw", codec.NAME):
         raise CorruptChunk("its codec is unknown")
     if header["length"] < 0 or stored_bytes(header["length"]) != len(value):
         raise CorruptChunk("its length is wrong")
@@ -87,3 +100,16 @@ def unseal(key: str, value: memoryview) -> memoryview:
     if xxhash.xxh3_64(payload).intdigest() != header["xxh3"]:
         raise CorruptChunk("its checksum is wrong")
     return payload
+
+
+def restore(key: str, buffer: memoryview, length: int, raw_length: int) -> None:
+    """Checks the value at the start of `buffer`, and leaves its raw payload after the header."""
+    payload, header = unseal(key, buffer[:length]), read_header(buffer)
+    is_raw = header["codec"] == "raw"
+    if raw_length != (len(payload) if is_raw else header.get("raw_length")):
+        raise CorruptChunk("it has the wrong shape")
+    if not is_raw:
+        try:
+            codec.decode(buffer[HEADER_BYTES : HEADER_BYTES + raw_length], len(payload))
+        except ValueError as error:
+            raise CorruptChunk(f"it does not decode: {error}") from None

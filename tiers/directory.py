@@ -6,9 +6,10 @@ however many ranks meet it.
 """
 
 import logging
+import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence, Set
 from queue import Empty, SimpleQueue
 
@@ -52,8 +53,11 @@ class Lookup:
     def answers(self) -> Mapping[int, Set[bytes]]:
         return self._answers.copy()
 
-    def done(self) -> bool:
-        return all(w.number in self._answers or not w.is_usable() for w in self._asked)
+    def done(self, patience_s: float = math.inf) -> bool:
+        return all(
+            w.number in self._answers or not w.is_usable() or min(w.lookup_s.copy()) > patience_s
+            for w in self._asked
+        )
 
 
 class _Watch:
@@ -63,6 +67,7 @@ class _Watch:
         self.queue: SimpleQueue[Lookup | None] = SimpleQueue()
         self.faults: Counter[str] = Counter()
         self.num_faults = 0
+        self.lookup_s = deque([0.0] * 3, maxlen=3)
         self.usage: Usage | None = None
         self._measured = 0.0
         self.probed = threading.Event()
@@ -123,7 +128,9 @@ class _Watch:
             if not lookup or lookup.measures:
                 self._measure()
             if lookup:
+                asked = time.monotonic()
                 lookup.ask(self.number, self._tier)
+                self.lookup_s.append(time.monotonic() - asked)
             else:
                 self._tier.contains([_PROBE_KEY])
             if started - self._measured > _MEASURE_S:  # Other engines fill the tier too.

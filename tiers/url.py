@@ -11,6 +11,8 @@ from kvferry.tiers.settings import ConfigError, Settings, suggest
 
 _Options = TypeVar("_Options", bound=Settings)
 
+_COMPRESS = {"auto": None, "on": True, "true": True, "off": False, "false": False}
+
 
 @dataclass(frozen=True)
 class TierUrl:
@@ -23,6 +25,8 @@ class TierUrl:
     username: str | None = field(repr=False)
     password: str | None = field(repr=False)
     query: dict[str, str] = field(repr=False)
+    compress: bool | None = None
+    """The one option that every tier has, and that none sees. None: where it costs no speed."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -47,6 +51,9 @@ class TierUrl:
         query = {name: value.strip() for name, value in pairs}
         if len(query) < len(pairs):
             raise ConfigError(f"Tier {shown!r} has an option that is set twice. Remove one.")
+        choices = [query.pop(name) for name in list(query) if name.strip().lower() == "compress"]
+        if len(choices) > 1 or (choice := "".join(choices).lower() or "auto") not in _COMPRESS:
+            raise ConfigError(f"Tier {shown!r}: set compress once, to auto, on or off.")
         return cls(
             scheme=parts.scheme,
             host=parts.hostname or "",
@@ -55,6 +62,7 @@ class TierUrl:
             username=unquote(parts.username) if parts.username else None,
             password=unquote(parts.password) if parts.password else None,
             query=query,
+            compress=_COMPRESS[choice],
         )
 
     def __str__(self) -> str:

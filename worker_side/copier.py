@@ -50,7 +50,7 @@ class Copier:
 
         def spans() -> Iterator[Span]:
             for chunk, host in zip(chunks, hosts, strict=True):
-                if table := self._tables.get(chunk.group_id):
+                if chunk.block_ids and (table := self._tables.get(chunk.group_id)):
                     first = chunk.skip_blocks * table.block_bytes
                     stop = first + len(chunk.block_ids) * table.block_bytes
                     yield Span(table, chunk.block_ids, host[first:stop])

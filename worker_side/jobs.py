@@ -15,12 +15,15 @@ class LoadJob:
     filling: Countdown
     unread: dict[int, int] = field(default_factory=dict)
     """For each batch that a tier has yet to deliver, that tier."""
+    delivered: dict[int | None, float] = field(default_factory=dict)
+    """When each source last delivered."""
 
 
 @dataclass(eq=False)
 class StoreJob:
     store: Store
     after: object
+    started: float
     copying: Countdown
     """Guards the device blocks."""
     writing: Countdown

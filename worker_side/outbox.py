@@ -2,7 +2,7 @@
 
 import threading
 
-from kvferry.connectors.messages import Ack, Cause, Fault, Hello, Receipts, Report, Sample
+from kvferry.connectors.messages import Ack, Cause, Fault, Hello, Receipts, Report, Sample, Timing
 
 _NO_RECEIPTS = Receipts()
 
@@ -41,6 +41,10 @@ class Outbox:
     def sample(self, name: str, tier: int | None, value: float) -> None:
         with self._lock:
             self._open_report().samples.append(Sample(name, tier, value))
+
+    def timing(self, timing: Timing) -> None:
+        with self._lock:
+            self._open_report().timings.append(timing)
 
     def take_receipts(self) -> Receipts:
         if not self._loads:

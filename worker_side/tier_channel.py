@@ -14,8 +14,9 @@ from queue import PriorityQueue
 import torch
 
 from kvferry.connectors.messages import Chunk, FileStamp
-from kvferry.tiers.chunk import HEADER_BYTES, CorruptChunk, seal, stored_bytes, tier_key, unseal
-from kvferry.tiers.interface import Tier
+from kvferry.tiers.chunk import HEADER_BYTES, CorruptChunk, restore, seal, stored_bytes, tier_key
+from kvferry.tiers.interface import Tier, Value
+from kvferry.worker_side.compression import Compression
 from kvferry.worker_side.copier import Copier
 from kvferry.worker_side.host_memory import HostMemory
 from kvferry.worker_side.jobs import LoadJob, StoreJob, Task
@@ -85,7 +86,9 @@ class TierChannel:
         *,
         shard: str,
         model: str,
+        compress: bool | None,
     ) -> None:
+        self._compression = Compression(compress, _NUM_READERS)
         self._number, self.tier = number, tier
         self._copier, self._pool, self._outbox = copier, pool, outbox
         self._shard, self._model = shard, model
@@ -113,6 +116,7 @@ class TierChannel:
         ok = False
         try:
             payloads = None if job.filling.abandoned else self._read(job, chunks, first_slot)
+            job.delivered[self._number] = time.monotonic()
             del job.unread[id(chunks)]
             with job.filling.entered() as wanted:
                 if wanted and payloads:
@@ -128,15 +132,16 @@ class TierChannel:
     ) -> list[torch.Tensor] | None:
         keys = self._keys(job.load.namespace, chunks)
         slots = [self._staging.slot(first_slot + n) for n in range(len(chunks))]
-        lengths = self.tier.read(keys, [_view(slot) for slot in slots])
+        with self._compression.reads.timing() as lengths:
+            lengths += self.tier.read(keys, [_view(slot) for slot in slots])
         bad_keys = []
         for chunk, key, slot, length in zip(chunks, keys, slots, lengths, strict=True):
             try:
                 if not length:
                     self._outbox.fault(self._number, "missing", "a chunk vanished before its load")
                     bad_keys.append(key)
-                elif len(unseal(key, _view(slot)[:length])) != self._copier.num_bytes(chunk):
-                    raise CorruptChunk("it has the wrong shape")
+                else:
+                    restore(key, _view(slot), length, self._copier.num_bytes(chunk))
             except CorruptChunk as error:
                 self._outbox.fault(self._number, "corrupt", f"chunk {key} is removed: {error}")
                 # Damage seldom comes alone, and each bad chunk would fail a load of its own.
@@ -168,7 +173,7 @@ class TierChannel:
             finally:
                 if any(chunk.slot is None for chunk in chunks):
                     job.copying.finish_part()
-            self._write(job, payloads)
+            self._write(job, payloads, first_slot)
         except Exception as error:
             self._outbox.fault(self._number, "write_error", f"{type(error).__name__}: {error}")
         job.writing.finish_part()
@@ -176,7 +181,10 @@ class TierChannel:
     def _collect(
         self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int
     ) -> list[tuple[Chunk, torch.Tensor]]:
-        """Returns the chunks that the tier lacks, each with its bytes in host memory."""
+        """Returns the chunks that the tier lacks, each with its bytes in host memory.
+
+        Those without a slot come first, so that the nth of them is in the nth staging slot.
+        """
         if job.writing.abandoned:
             return []
         present = self.tier.contains(self._keys(job.store.namespace, chunks))
@@ -192,10 +200,12 @@ class TierChannel:
             slots = [self._staging.slot(first_slot + n) for n in range(len(unpooled))]
             with job.copying.entered() as pinned:
                 if pinned and self._copier.copy(unpooled, slots, job.after, to_host=True):
-                    return pooled + list(zip(unpooled, slots, strict=True))
+                    return [*zip(unpooled, slots, strict=True), *pooled]
         return pooled
 
-    def _write(self, job: StoreJob, payloads: Sequence[tuple[Chunk, torch.Tensor]]) -> None:
+    def _write(
+        self, job: StoreJob, payloads: Sequence[tuple[Chunk, torch.Tensor]], first_slot: int
+    ) -> None:
         if not payloads or not _are_unchanged(job.store.files):
             return
         chunks = [chunk for chunk, _ in payloads]
@@ -206,20 +216,25 @@ class TierChannel:
             if not held:
                 return
             values = [
-                seal(
-                    key,
-                    _view(host[: self._copier.num_bytes(chunk)]),
-                    model=self._model,
-                    num_tokens=self._copier.num_tokens(chunk),
-                )
-                for key, (chunk, host) in zip(keys, payloads, strict=True)
+                self._seal(key, chunk, host, first_slot + n)
+                for n, (key, (chunk, host)) in enumerate(zip(keys, payloads, strict=True))
             ]
-        stored = self.tier.write(keys, values)
+        with self._compression.writes.timing() as moved:
+            stored = self.tier.write(keys, values, age_s=time.monotonic() - job.started)
+            moved += (len(part) for value in itertools.compress(values, stored) for part in value)
         for chunk in itertools.compress(chunks, stored):
             job.unwritten.discard((self._number, chunk.key))
             job.written.append((self._number, self._copier.num_bytes(chunk), time.monotonic()))
-        if not all(stored):
+        if False in stored:
             self._outbox.fault(self._number, "full", "there is no room for new chunks")
+
+    def _seal(self, key: str, chunk: Chunk, host: torch.Tensor, staging_slot: int) -> Value:
+        payload = _view(host[: self._copier.num_bytes(chunk)])
+        scratch = None
+        if self._compression.pays(payload):
+            scratch = _view(self._staging.slot(staging_slot))
+        num_tokens = self._copier.num_tokens(chunk)
+        return seal(key, payload, model=self._model, num_tokens=num_tokens, scratch=scratch)
 
     def close(self, deadline: float) -> None:
         """Every job has ended. A tier that still holds a thread is left open."""

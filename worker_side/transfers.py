@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from kvferry.connectors.messages import Chunk, Load, Store
+from kvferry.connectors.messages import Chunk, Load, Store, Timing
 from kvferry.worker_side.copier import Copier
 from kvferry.worker_side.countdown import Countdown
 from kvferry.worker_side.host_memory import HostMemory
@@ -27,17 +27,27 @@ class Transfers:
     ) -> None:
         self._copier, self._pool, self._channels, self._outbox = copier, pool, channels, outbox
 
-    def load(self, load: Load, after: object, timeout_s: float, *, refuse: bool) -> LoadJob:
+    def load(
+        self, load: Load, after: object, timeout_s: float, *, refuse: bool, is_probe: bool = False
+    ) -> LoadJob:
         started = time.monotonic()
+        deadline = started + timeout_s
         sources: dict[int | None, list[Chunk]] = {}
         for chunk in load.chunks:
             sources.setdefault(chunk.tiers[0] if chunk.slot is None else None, []).append(chunk)
 
         def on_done(ok: bool) -> None:
-            for tier, chunks in sources.items() if ok else ():
-                self._outbox.sample("loaded_bytes", tier, sum(map(self._copier.num_bytes, chunks)))
-                self._outbox.sample("load_seconds", tier, time.monotonic() - started)
-            self._outbox.loaded(load.request_id, ok)
+            late = set(job.unread.copy().values()) if time.monotonic() > deadline else set()
+            for tier, chunks in sources.items():
+                seconds = timeout_s if tier in late else job.delivered.get(tier, started) - started
+                if tier is not None and (ok or tier in late):
+                    self._outbox.timing(Timing(tier, len(chunks), seconds))
+                if ok and not is_probe:
+                    num_bytes = sum(map(self._copier.num_bytes, chunks))
+                    self._outbox.sample("loaded_bytes", tier, num_bytes)
+                    self._outbox.sample("load_seconds", tier, seconds)
+            if not is_probe:
+                self._outbox.loaded(load.request_id, ok)
 
         job = LoadJob(load, after, Countdown(timeout_s, on_done))
         if refuse or not load.chunks:
@@ -48,6 +58,7 @@ class Transfers:
                 self._channels[tier].load(job, chunks)
 
         def on_copied(ok: bool) -> None:
+            job.delivered[None] = time.monotonic()
             if not ok:
                 job.filling.abandon()
 
@@ -84,6 +95,7 @@ class Transfers:
         job = StoreJob(
             store,
             after,
+            started,
             copying=Countdown(PIN_TIMEOUT_S, lambda _: self._outbox.copied(store.store_id, filled)),
             writing=Countdown(WRITE_TIMEOUT_S, on_written),
             unwritten={(tier, chunk.key) for chunk in chunks for tier in chunk.tiers},

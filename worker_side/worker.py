@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -48,12 +49,13 @@ class Worker(WorkerHalf):
         num_slots: int,
         rank: Rank = Rank(),  # noqa: B008
         tiers: Sequence[Tier] = (),
+        compress: Mapping[int, bool | None] | None = None,
         load_timeout_s: float = 10.0,
         model: str = "",
     ) -> None:
         """`layers` holds each group's tensors, indexed by block id. It takes over `tiers`."""
         self._device, self._tiers, self._load_timeout_s = device, tiers, load_timeout_s
-        self._loads: dict[str, LoadJob] = {}
+        self._loads: dict[object, LoadJob] = {}
         self._stores: dict[int, StoreJob] = {}
         self._namespaces: set[str] = set()
         self._channels: list[TierChannel] = []
@@ -75,7 +77,10 @@ class Worker(WorkerHalf):
             self._hello = Hello(rank.number, num_slots, shard)
             outbox = self._outbox = Outbox(self._hello)
             for number, tier in enumerate(tiers):
-                channel = TierChannel(number, tier, copier, pool, outbox, shard=shard, model=model)
+                forced = (compress or {}).get(number)
+                channel = TierChannel(
+                    number, tier, copier, pool, outbox, shard=shard, model=model, compress=forced
+                )
                 self._channels.append(channel)
             self._transfers = Transfers(copier, pool, self._channels, outbox)
             self._resources = stack.pop_all()
@@ -96,6 +101,10 @@ class Worker(WorkerHalf):
             refuse = self._suspended or load.epoch < self._hello.epoch
             job = self._transfers.load(load, after, self._load_timeout_s, refuse=refuse)
             self._loads[load.request_id] = job
+        for probe in plan.probes:
+            self._loads[object()] = self._transfers.load(
+                probe, None, self._load_timeout_s, refuse=self._suspended, is_probe=True
+            )
 
     @override
     def start_stores(self, plan: Plan) -> None:
@@ -171,7 +180,15 @@ class Worker(WorkerHalf):
         self._require_idle("clear", timeout_s)
         self._hello = self._hello._replace(epoch=self._hello.epoch + 1)
         self._outbox.hello(self._hello)
-        return sum(tier.clear(namespace) for tier in self._tiers for namespace in self._namespaces)
+        num_removed, failure = 0, None
+        for tier, namespace in product(self._tiers, self._namespaces):
+            try:
+                num_removed += tier.clear(namespace)
+            except Exception as error:  # The other tiers are still cleared.
+                failure = error
+        if failure:
+            raise failure
+        return num_removed
 
     @override
     def close(self) -> None:

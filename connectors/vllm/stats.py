@@ -32,6 +32,7 @@ COUNTERS = {
     "lookup_tokens": "Tokens that vLLM's own cache lacked.",
     "hit_tokens": "Tokens loaded.",
     "failed_load_tokens": "Tokens recomputed after their load failed.",
+    "skipped_tokens": "Tokens recomputed because the tier would have been slower.",
     "loaded_bytes": "Bytes loaded, by all ranks.",
     "stored_bytes": "Bytes stored, by all ranks.",
     "evictions": "Chunks evicted.",

@@ -65,6 +65,7 @@ class Wiring:
             num_slots=self._num_slots,
             rank=Rank(rank, rank // num_replicas, engine if num_replicas > 1 else None),
             tiers=self._config.open_tiers(),
+            compress={number: url.compress for number, url in enumerate(self._config.urls)},
             load_timeout_s=self._config.load_timeout_s,
             model=str(self._vllm_config.model_config.served_model_name),
         )

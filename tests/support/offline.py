@@ -49,7 +49,7 @@ class Engine(OfflineEngine):
         self.run()
 
     def _add_stats(self, data):
-        data = data.get("KVFerryConnector", {}).get("data", data)
+        data = data.get("KVFerryConnector", data)
         self.gauges = {(name, *labels): value for name, labels, value in data.get("gauges", ())}
         for name, labels, value in data.get("samples", ()):
             self.totals[name, *labels] += value

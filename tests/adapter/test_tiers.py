@@ -1,0 +1,295 @@
+"""Disk and Redis behind the offline engine: sharing, promotion, keys, and every kind of fault."""
+
+import logging
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvferry.connectors import file_digests
+from kvferry.tiers import directory
+from kvferry.tiers.settings import ConfigError
+from kvferry.worker_side import transfers
+from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
+from support.redis_server import wait_until
+
+STAGING_BYTES = 96 * (CHUNK_BYTES + 4096)
+
+
+def name(url):
+    return url.partition("?")[0]
+
+
+def chunk_files(tmp_path):
+    files = [p for p in (tmp_path / "kv").rglob("*") if p.is_file() and "catalog" not in p.name]
+    return [path for path in files if path.read_bytes().startswith(b"kvferry\0")]
+
+
+def warnings(caplog):
+    return [
+        r.getMessage() for r in caplog.records if r.name.startswith("kvferry") and r.levelno > 20
+    ]
+
+
+@pytest.fixture(autouse=True)
+def hear_kvferry(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("kvferry"), "parent", logging.getLogger())
+    monkeypatch.setattr(directory, "_FIRST_PROBE_S", 0.02)
+
+
+@pytest.fixture(params=["file", "redis"])
+def url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+def test_another_engine_hits_and_promotes_to_cpu_memory(start, url):
+    start(kvferry(tiers=[url])).ask(prompt(1100))
+    second = start(kvferry(tiers=[url]))
+    assert second.ask(prompt(1100)).num_loaded_tokens == 1024
+    assert second.reload(prompt(1100)).num_loaded_tokens == 1024
+    assert second.totals["hit_tokens", name(url)] == second.totals["hit_tokens", "cpu"] == 1024
+    assert second.totals["stored_bytes", name(url)] == 0
+
+
+def test_one_hit_spans_three_tiers_and_fills_the_nearer_ones(start, file_url, redis_url):
+    start(kvferry(tiers=[redis_url])).ask(prompt(1600))
+    start(kvferry(tiers=[file_url])).ask(prompt(1600)[:1100])
+    engine = start(kvferry(cpu_size=2 * STAGING_BYTES + CHUNK_BYTES, tiers=[file_url, redis_url]))
+    engine.ask(prompt(1600)[:300])
+    before = engine.totals.copy()
+    assert engine.reload(prompt(1600)).num_loaded_tokens == 1536
+    hits = [
+        (engine.totals - before)["hit_tokens", n] for n in ("cpu", name(file_url), name(redis_url))
+    ]
+    assert hits == [256, 768, 512]
+    assert start(kvferry(tiers=[file_url])).ask(prompt(1600)).num_loaded_tokens == 1536
+
+
+def test_a_tier_that_lost_a_chunk_gets_it_back_from_cpu_memory(start, redis_server, redis_url):
+    engine = start(kvferry(tiers=[redis_url]))
+    engine.ask(prompt(600))
+    redis_server.client().flushall()
+    engine.reload(prompt(600))
+    assert start(kvferry(tiers=[redis_url])).ask(prompt(600)).num_loaded_tokens == 512
+
+
+def test_a_full_directory_evicts_tails_first(start, tmp_path):
+    config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=2.5MiB"])
+    shape = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
+    engine = start(config, shape=shape, engine_args={"max_num_batched_tokens": 256})
+    engine.ask(prompt(2600, 1))
+    engine.ask(prompt(2600, 2))
+    assert 0 < engine.reload(prompt(2600, 1)).num_loaded_tokens < 2560
+
+
+class TestKeys:
+    @pytest.mark.parametrize(
+        "change",
+        [
+            {"shape": replace(DENSE, dtype=torch.float16)},
+            {"layout": "LBHNC"},
+            {"shape": replace(DENSE, block_tokens=32)},
+            {"engine_args": {"tensor_parallel_size": 2}},
+            {"stage_layers": (1, 1)},
+            {"engine_args": {"dtype": "float16"}},
+            {"engine_args": {"hf_overrides": {"rms_norm_eps": 0.5}}},
+            {"engine_args": {"prefix_caching_hash_algo": "sha256_cbor"}},
+            {"engine_args": {"load_format": "dummy"}},
+            {"engine_args": {"weight_transfer_config": {"backend": "nccl"}}},
+        ],
+        ids=str,
+    )
+    def test_a_change_that_shapes_the_bytes_misses(self, start, file_url, change):
+        start(kvferry(tiers=[file_url])).ask(prompt(600))
+        other = start(kvferry(tiers=[file_url]), **change)
+        assert (other.ask(prompt(600)).num_loaded_tokens, other.total("failures")) == (0, 0)
+
+    def test_kernel_blocks_that_reorder_a_page_miss(self, start, file_url):
+        options = {"shape": replace(DENSE, block_tokens=64), "layout": "LBHNC"}
+        start(kvferry(tiers=[file_url]), **options).ask(prompt(600))
+        other = start(kvferry(tiers=[file_url]), kernel_block_tokens=16, **options)
+        assert other.ask(prompt(600)).num_loaded_tokens == 0
+
+    def test_path_and_capacity_do_not_matter_but_one_byte_of_weight_does(
+        self, start, file_url, tmp_path
+    ):
+        start(kvferry(tiers=[file_url]), directory=tmp_path / "a").ask(prompt(600))
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        options = {
+            "num_blocks": 300,
+            "engine_args": {"max_model_len": 999, "served_model_name": "x"},
+        }
+        moved = start(kvferry(tiers=[file_url]), directory=tmp_path / "b", **options)
+        assert moved.ask(prompt(600)).num_loaded_tokens == 512
+        weights = tmp_path / "b/model.safetensors"
+        status = weights.stat()
+        weights.write_bytes(b"N" + weights.read_bytes()[1:])
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+        tuned = start(kvferry(tiers=[file_url]), directory=tmp_path / "b")
+        assert tuned.ask(prompt(600)).num_loaded_tokens == 0
+
+    def test_a_restart_reads_no_weights(self, start, file_url, tmp_path, monkeypatch):
+        start(kvferry(tiers=[file_url]), directory=tmp_path / "a").ask(prompt(600))
+        monkeypatch.setattr(file_digests, "xxhash", None)
+        again = start(kvferry(tiers=[file_url]), directory=tmp_path / "a")
+        assert again.ask(prompt(600)).num_loaded_tokens == 512
+
+    def test_weights_replaced_during_start_up_identify_nothing(
+        self, start, file_url, tmp_path, monkeypatch, caplog
+    ):
+        start(kvferry(tiers=[file_url]), directory=tmp_path / "a").ask(prompt(600))
+        monkeypatch.setattr("kvferry.connectors.vllm.fingerprint.started_ns", lambda config: 1)
+        late = start(kvferry(tiers=[file_url]), directory=tmp_path / "a")
+        assert late.ask(prompt(600)).num_loaded_tokens == 0
+        assert "changed after the engine began to start" in warnings(caplog)[0]
+
+    def test_two_engines_with_dummy_weights_share_nothing(self, start, file_url):
+        for _ in range(2):
+            engine = start(
+                kvferry(cpu_size=0, tiers=[file_url]), engine_args={"load_format": "dummy"}
+            )
+            assert engine.ask(prompt(600)).num_loaded_tokens == 0
+        assert engine.reload(prompt(600)).num_loaded_tokens == 512
+
+    def test_a_seed_per_process_is_refused_and_a_fixed_one_is_shown(
+        self, start, file_url, monkeypatch, caplog
+    ):
+        options = {"engine_args": {"prefix_caching_hash_algo": "xxhash"}}
+        monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+        with pytest.raises(ConfigError, match="same PYTHONHASHSEED"):
+            start(kvferry(tiers=[file_url]), **options)
+        start(**options)
+        caplog.set_level(logging.INFO)
+        for seed, hit in (("1", 0), ("2", 0), ("1", 512)):
+            monkeypatch.setenv("PYTHONHASHSEED", seed)
+            assert (
+                start(kvferry(tiers=[file_url]), **options).ask(prompt(600)).num_loaded_tokens
+                == hit
+            )
+        assert len({message for message in caplog.messages if "hash seed digest" in message}) == 2
+
+    def test_a_disk_tier_is_refused_when_ranks_span_hosts(self, start, file_url, monkeypatch):
+        monkeypatch.setattr("vllm.config.ParallelConfig.nnodes_within_dp", 2)
+        with pytest.raises(ConfigError, match=r"file://.*span 2 hosts"):
+            start(kvferry(tiers=[file_url]), engine_args={"tensor_parallel_size": 2})
+
+
+class TestFaults:
+    @pytest.mark.parametrize(
+        "damage",
+        [
+            lambda data, other: data[:-1] + bytes([data[-1] ^ 1]),
+            lambda data, other: data[:8192],
+            lambda data, other: bytes(len(data)),
+            lambda data, other: other,
+            lambda data, other: data + data,
+            lambda data, other: None,
+        ],
+        ids=["flipped bit", "truncated", "zeroed", "another chunk", "too long", "deleted"],
+    )
+    def test_damaged_files_cost_one_miss_and_are_replaced(self, start, file_url, tmp_path, damage):
+        engine = start(kvferry(cpu_size=0, tiers=[file_url]))
+        cold = engine.ask(prompt(1100), 3)
+        files = chunk_files(tmp_path)
+        contents = [path.read_bytes() for path in files]
+        assert len(files) == 4
+        for n, path in enumerate(files):
+            data = damage(contents[n], contents[n - 1])
+            path.unlink() if data is None else path.write_bytes(data)
+        again = engine.reload(prompt(1100), 3)
+        assert (again.tokens, again.num_loaded_tokens) == (cold.tokens, 0)
+        assert engine.reload(prompt(1100)).num_loaded_tokens == 1024
+
+    def test_only_the_prefix_that_every_rank_holds_is_used(self, start, redis_server, redis_url):
+        engine = start(
+            kvferry(cpu_size=0, tiers=[redis_url]), engine_args={"tensor_parallel_size": 2}
+        )
+        client = redis_server.client()
+        engine.ask(prompt(1100)[:600])
+        head = set(client.keys())
+        engine.ask(prompt(1100)[:800])
+        client.delete(min(set(client.keys()) - head))
+        assert engine.reload(prompt(1100)).num_loaded_tokens == 512
+        assert engine.total("failed_load_tokens") == 0
+
+    def test_a_dead_redis_costs_one_log_line_and_is_used_again(
+        self, start, redis_server, redis_url, caplog
+    ):
+        engine = start(
+            kvferry(cpu_size=0, tiers=[redis_url]), engine_args={"tensor_parallel_size": 2}
+        )
+        engine.ask(prompt(600))
+        redis_server.kill()
+        for seed in range(5):
+            assert engine.reload(prompt(600, seed)).num_loaded_tokens == 0
+        assert engine.gauges["healthy", name(redis_url)] == 0
+        redis_server.restart()
+        wait_until(lambda: engine.reload(prompt(600)).num_loaded_tokens == 512)
+        assert len(warnings(caplog)) == 1
+        assert engine.gauges["healthy", name(redis_url)] == 1
+
+    def test_a_tier_that_is_down_at_start_up_is_used_once_it_is_back(
+        self, start, redis_server, redis_url
+    ):
+        redis_server.kill()
+        engine = start(kvferry(cpu_size=0, tiers=[redis_url]))
+        engine.ask(prompt(600))
+        redis_server.restart()
+        wait_until(lambda: engine.reload(prompt(600)).num_loaded_tokens == 512)
+
+    def test_a_frozen_tier_is_skipped_while_the_others_serve(
+        self, start, redis_server, redis_url, file_url, caplog
+    ):
+        engine = start(kvferry(cpu_size=0, tiers=[redis_url, file_url], lookup_timeout_s=0.2))
+        engine.ask(prompt(600))
+        redis_server.freeze()
+        assert engine.reload(prompt(600) + prompt(300, 1)).num_loaded_tokens == 512
+        assert engine.totals["hit_tokens", name(file_url)] == 512
+        assert engine.totals["failures", name(redis_url), "timeout"] == len(warnings(caplog)) == 1
+        redis_server.thaw()
+
+    @pytest.mark.parametrize("abort", [False, True])
+    def test_a_load_that_redis_never_answers_ends(self, start, redis_server, redis_url, abort):
+        engine = start(kvferry(cpu_size=0, tiers=[redis_url], load_timeout_s=500 if abort else 0.1))
+        cold = engine.ask(prompt(600), 3)
+        engine.forget()
+        result = engine.add(prompt(600), 3)
+        wait_until(lambda: engine.half.match(result.request_id, 0))
+        redis_server.freeze()
+        engine.run(until=lambda: engine.half.ledger.num_receives)
+        if abort:
+            engine.abort(result)
+        engine.run(timeout_s=3)
+        assert result.tokens == ([] if abort else cold.tokens)
+        assert engine.totals["failures", name(redis_url), "timeout"] == (not abort)
+        redis_server.thaw()
+
+    def test_a_full_tier_drops_and_counts_stores_and_still_serves(
+        self, start, redis_server, redis_url, caplog
+    ):
+        engine = start(kvferry(cpu_size=0, tiers=[redis_url]))
+        engine.ask(prompt(600))
+        client = redis_server.client()
+        client.config_set("maxmemory", client.info()["used_memory"] + 100_000)
+        for seed in range(1, 4):
+            engine.ask(prompt(600, seed))
+        assert engine.totals["dropped_stores", name(redis_url)] == 6
+        assert engine.reload(prompt(600)).num_loaded_tokens == 512
+        assert len(warnings(caplog)) == 1
+
+    @pytest.mark.parametrize("cpu_size", [0, "24MiB"])
+    def test_a_tier_that_falls_behind_holds_nothing_for_long(
+        self, start, redis_server, redis_url, monkeypatch, cpu_size
+    ):
+        monkeypatch.setattr(transfers, "PIN_TIMEOUT_S", 0.1)
+        monkeypatch.setattr(transfers, "WRITE_TIMEOUT_S", 0.3)
+        engine = start(kvferry(cpu_size=cpu_size, tiers=[redis_url]))
+        client = redis_server.client()
+        client.execute_command("CLIENT PAUSE 20000 WRITE")
+        result = engine.add(prompt(250), 20)
+        engine.run(until=lambda: result.finish_reason is not None and not engine.num_used_blocks)
+        engine.run(until=lambda: not engine.half.ledger.num_sends, timeout_s=2)
+        assert engine.totals["dropped_stores", name(redis_url)] == 1
+        client.execute_command("CLIENT UNPAUSE")

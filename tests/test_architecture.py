@@ -1,0 +1,63 @@
+"""The import rules of docs/architecture.md."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+INTERFACE = {f"kvferry.connectors.{name}" for name in ("interface", "messages", "records")}
+# For each folder: the parts of kvferry that it may import, and the packages that it may not.
+RULES = {
+    "connectors/vllm": (
+        {f"kvferry.{part}" for part in ("connectors", "scheduler_side", "worker_side", "tiers")},
+        {"redis"},
+    ),
+    "connectors": ({"kvferry.connectors", "kvferry.tiers"}, {"vllm", "torch", "redis"}),
+    "scheduler_side": (
+        INTERFACE | {"kvferry.scheduler_side"},
+        {"vllm", "torch", "redis", "os", "pathlib", "socket", "sqlite3", "threading"},
+    ),
+    "worker_side": (INTERFACE | {"kvferry.worker_side", "kvferry.tiers"}, {"vllm", "redis"}),
+    "tiers": ({"kvferry.tiers"}, {"vllm"}),
+    "bench": (
+        {f"kvferry.{p}" for p in ("bench", "connectors", "scheduler_side", "worker_side", "tiers")},
+        set(),
+    ),
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", RULES)
+def test_a_folder_imports_only_what_it_may(folder):
+    allowed, forbidden = RULES[folder]
+    paths = list((ROOT / folder).glob("*.py" if folder == "connectors" else "**/*.py"))
+    assert paths
+    for path in paths:
+        for name in imports(path):
+            assert name.split(".")[0] not in forbidden, f"{path} imports {name}"
+            if name.startswith("kvferry."):
+                assert name.startswith(tuple(allowed)), f"{path} imports {name}"
+
+
+@pytest.mark.slow
+def test_bench_copy_runs_on_a_host_with_torch_alone():
+    program = (
+        "import sys; sys.modules.update(vllm=None, redis=None, pydantic=None, httpx=None);"
+        "from kvferry.cli.main import main; main()"
+    )
+    arguments = "bench copy --shape small --layout lbnhc --mib 1 --repeats 1".split()
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
+    )
+    assert "All bytes matched" in done.stdout, done.stderr

@@ -1,0 +1,225 @@
+"""Memory outlives every copy that uses it, and nothing outlives the worker."""
+
+import os
+import threading
+
+import psutil
+import pytest
+import torch
+
+from kvferry.connectors.interface import Busy
+from kvferry.tiers.interface import Tier
+from kvferry.worker_side import host_memory, transfers, worker
+from kvferry.worker_side.host_memory import HostMemory
+from kvferry.worker_side.worker import Rank
+from support.stream_double import LazyDevice
+
+
+class MemoryTier(Tier):
+    """Its reads and writes can be held up, and then finish late."""
+
+    def __init__(self):
+        self.values, self.closed = {}, False
+        self.open, self.entered = threading.Event(), threading.Event()
+        self.open.set()
+
+    def _pass(self):
+        self.entered.set()
+        self.open.wait()
+
+    def freeze(self):
+        self.entered.clear()
+        self.open.clear()
+
+    def contains(self, keys):
+        return [key in self.values for key in keys]
+
+    def read(self, keys, buffers):
+        self._pass()
+        values = [self.values.get(key, b"") for key in keys]
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer[: len(value)] = value
+        return list(map(len, values))
+
+    def write(self, keys, values, age_s=0.0):
+        self._pass()
+        self.values |= {key: b"".join(value) for key, value in zip(keys, values, strict=True)}
+        return [True] * len(keys)
+
+    def delete(self, keys):
+        for key in keys:
+            self.values.pop(key, None)
+
+    def close(self):
+        self.closed = True
+
+
+def resources():
+    return set(threading.enumerate()), set(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.parametrize("slots", [[0, 1], [None, None], [3, None]])
+def test_a_round_trip_through_a_tier(make_rig, device, slots):
+    rig = make_rig(device, tiers=[MemoryTier()])
+    expected = rig.snapshot()
+    expected[9:17] = expected[1:9]
+    assert rig.store(rig.chunks(list(range(1, 9)), slots, tiers=[0]))
+    assert rig.load(rig.chunks(list(range(9, 17)), [None, None], tiers=[0]))
+    assert torch.equal(rig.snapshot(), expected)
+
+
+def test_a_read_that_outlives_its_deadline_writes_to_no_block(make_rig, device):
+    tier = MemoryTier()
+    rig = make_rig(device, tiers=[tier], load_timeout_s=0.05)
+    rig.store(rig.chunks([1, 2, 3, 4], tiers=[0]))
+    before = rig.snapshot()
+    tier.freeze()
+    assert not rig.load(rig.chunks([5, 6, 7, 8], [None], tiers=[0]))
+    assert [fault.cause for fault in rig.faults] == ["timeout"]
+    tier.open.set()
+    rig.worker.close()
+    rig.poll()
+    assert len(rig.finished) == 1
+    assert torch.equal(rig.snapshot(), before)
+
+
+def test_a_write_that_outlives_its_slot_is_never_served(make_rig, device, monkeypatch):
+    monkeypatch.setattr(transfers, "WRITE_TIMEOUT_S", 0.2)
+    tier = MemoryTier()
+    rig = make_rig(device, tiers=[tier])
+    tier.freeze()
+    rig.store(rig.chunks([1, 2, 3, 4], tiers=[0]))
+    assert ("dropped_stores", 0, 1) in rig.samples
+    rig.store(rig.chunks([9, 10, 11, 12]))  # The slot is reused under the write.
+    tier.open.set()
+    rig.wait(lambda: tier.values)
+    assert not rig.load(rig.chunks([5, 6, 7, 8], [None], tiers=[0]))
+    assert ([fault.cause for fault in rig.faults], tier.values) == (["corrupt"], {})
+
+
+def test_blocks_that_waited_too_long_for_a_tier_are_not_read_later(make_rig, monkeypatch):
+    monkeypatch.setattr(transfers, "PIN_TIMEOUT_S", 0.05)
+    tier = MemoryTier()
+    monkeypatch.setattr(tier, "contains", lambda keys: tier._pass() or [False] * len(keys))
+    rig = make_rig(LazyDevice(), tiers=[tier])
+    tier.freeze()
+    store_id = rig.start_store(rig.chunks([1, 2, 3, 4], [None], tiers=[0]))
+    rig.wait(lambda: store_id in rig.copied)
+    tier.open.set()
+    rig.wait(lambda: store_id in rig.written)
+    assert not tier.values
+
+
+def test_closing_flushes_and_leaves_nothing(make_rig, device):
+    make_rig(device).worker.close()  # CUDA opens its own files on first use.
+    before = resources()
+    tier = MemoryTier()
+    rig = make_rig(device, tiers=[tier], rank=Rank(engine="closing"))
+    rig.start_store(rig.chunks([1, 2, 3, 4], tiers=[0]))
+    rig.worker.close()
+    rig.worker.close()
+    assert (len(tier.values), tier.closed) == (1, True)
+    assert not getattr(device, "locked", None)
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
+
+
+@pytest.mark.parametrize("call", ["clear", "shut down"])
+def test_a_call_under_a_live_copy_refuses_and_succeeds_later(make_rig, monkeypatch, call):
+    monkeypatch.setattr(worker, "_FLUSH_S", 0.01)
+    monkeypatch.setattr(worker, "_DRAIN_S", 0.01)
+    rig = make_rig(LazyDevice())
+    attempt = rig.worker.close if call == "shut down" else lambda: rig.worker.clear(0.01)
+    rig.store(rig.chunks([1, 2, 3, 4]))
+    with rig.device.stalled():
+        request_id = rig.start_load(rig.chunks([5, 6, 7, 8]))
+        with pytest.raises(Busy, match=f"{call}: 1 transfer"):
+            attempt()
+        assert rig.device.locked
+    rig.wait(lambda: request_id in rig.finished)
+    rig.assert_round_trip()
+    attempt()
+    assert call == "shut down" or not rig.load(rig.chunks([5, 6, 7, 8]))
+    assert call == "clear" or not rig.device.locked
+
+
+def test_a_frozen_tier_does_not_hold_up_shutdown(make_rig, monkeypatch):
+    monkeypatch.setattr(worker, "_FLUSH_S", 0.01)
+    monkeypatch.setattr(worker, "_JOIN_S", 0.01)
+    tier = MemoryTier()
+    rig = make_rig(LazyDevice(), tiers=[tier])
+    tier.freeze()
+    rig.start_store(rig.chunks([1, 2, 3, 4], tiers=[0]))
+    tier.entered.wait()
+    rig.worker.close()
+    assert not rig.device.locked
+    tier.open.set()  # The write still reads the pool, whose pages must still be there.
+    rig.wait(lambda: tier.values)
+
+
+def test_suspending_waits_for_copies_and_then_leaves_the_tensors_alone(make_rig):
+    rig = make_rig(LazyDevice(max_delay_s=0.05))
+    store_id = rig.start_store(rig.chunks([1, 2, 3, 4]))
+    rig.worker.suspend()
+    rig.poll()
+    assert rig.copied[store_id]
+    before = rig.snapshot()
+    assert not rig.load(rig.chunks([5, 6, 7, 8]))
+    assert not rig.store(rig.chunks([5, 6, 7, 8]))
+    assert torch.equal(rig.snapshot(), before)
+    rig.worker.resume()
+    rig.assert_round_trip()
+
+
+def test_a_pool_is_locked_in_pieces_of_whole_slots(monkeypatch):
+    monkeypatch.setattr(host_memory, "_PIECE_BYTES", 30_000)
+    device = LazyDevice()
+    HostMemory(device, 7, 8192)
+    assert list(device.locked.values()) == [3 * 8192, 3 * 8192, 8192]
+
+
+def test_a_start_that_cannot_lock_memory_says_so_and_leaves_nothing(make_rig, monkeypatch):
+    monkeypatch.setattr(host_memory, "_PIECE_BYTES", 1)
+    device, tier, before = LazyDevice(), MemoryTier(), resources()
+    lock = device.page_lock
+
+    def lock_three(memory):
+        if len(device.locked) == 3:
+            raise RuntimeError("out of memory")
+        lock(memory)
+
+    monkeypatch.setattr(device, "page_lock", lock_three)
+    with pytest.raises(MemoryError, match=r"out of memory.*Lower cpu_size"):
+        make_rig(device, tiers=[tier])
+    assert (device.locked, tier.closed) == ({}, True)
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_refused_page_lock_leaves_no_cuda_error(make_rig, device):
+    memory = HostMemory(device, 1, 4096)
+    assert memory.slot(0).is_pinned()
+    with pytest.raises(RuntimeError):
+        device.page_lock(memory.slot(0))
+    memory.close()
+    make_rig(device).assert_round_trip()
+
+
+def test_a_pool_just_above_a_power_of_two_takes_its_own_size(device):
+    torch.zeros(1, device=device.torch_device)
+    size, process = (128 << 20) + 4096, psutil.Process()
+    before = process.memory_info().rss
+    memory = HostMemory(device, 1, size)
+    assert process.memory_info().rss - before == pytest.approx(size, rel=0.05)
+    memory.close()
+    assert process.memory_info().rss - before < 0.05 * size
+
+
+def test_replicas_share_a_pool_that_only_its_owner_fills(make_rig, device):
+    owner, replica = (make_rig(device, rank=Rank(n, 0, "engine")) for n in range(2))
+    stranger = make_rig(device, rank=Rank(0, 0, "another engine"))
+    for rig in (owner, replica, stranger):
+        assert rig.store(rig.chunks([1, 2, 3, 4]))
+    assert replica.load(replica.chunks([5, 6, 7, 8]))
+    assert torch.equal(replica.snapshot()[5:9], owner.snapshot()[1:5])
