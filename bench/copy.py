@@ -18,7 +18,6 @@ from kvferry.worker_side.streams import CpuDevice, CudaDevice, Device
 from kvferry.worker_side.worker import Worker
 
 CHUNK_TOKENS = 256
-_POLL_S = 0.0001
 
 
 class WrongBytes(RuntimeError):
@@ -87,14 +86,13 @@ class _Case:
     def run(self, plan: Plan) -> None:
         self._worker.start_loads(plan)
         self._worker.start_stores(plan)
-        num_pending = len(plan.loads) + len(plan.stores)
-        while num_pending:
-            time.sleep(_POLL_S)
-            receipts, report = self._worker.take_receipts(), self._worker.take_report()
-            acks = report.copied if report else []
-            if receipts.failed or not all(ack.ok for ack in acks):
-                raise WrongBytes("A copy failed.")
-            num_pending -= len(receipts.finished) + len(acks)
+        self._worker.suspend()  # Sleeps until the copies land. Polling would take a core.
+        self._worker.resume()
+        report = self._worker.take_report()
+        num_done = sum(ack.ok for ack in report.copied) if report else 0
+        finished, failed = self._worker.take_receipts()
+        if num_done + len(finished - failed) < len(plan.loads) + len(plan.stores):
+            raise WrongBytes("A copy failed.")
 
     def refill(self) -> None:
         fill_randomly(self._memory, next(self._ids))

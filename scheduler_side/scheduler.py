@@ -121,9 +121,9 @@ class Scheduler(SchedulerHalf):
         num_to_compute = tokens.num_tokens - tracked.num_local_tokens - tracked.num_loaded_tokens
         if num_to_compute >= self._geometry.chunk_tokens:
             self._costs.prefill_started(tracked.request.request_id, tokens, num_to_compute)
-        for tier, (num_tokens, chunks) in tracked.skipped.items():
-            self.samples.append(Sample("skipped_tokens", tier, num_tokens))
-            if self._costs.take_probe(tier):
+        for slow_tier, (num_tokens, chunks) in tracked.skipped.items():
+            self.samples.append(Sample("skipped_tokens", slow_tier, num_tokens))
+            if self._costs.take_probe(slow_tier):
                 self._plan.probes.append(Load("", chunks[:_PROBE_CHUNKS], self._matcher.namespace))
         if num_tokens := tracked.request.tokens.num_tokens - tracked.num_local_tokens:
             for tier in (None, *self._tiers.usable()):

@@ -56,7 +56,18 @@ def test_bench_copy_runs_on_a_host_with_torch_alone():
         "import sys; sys.modules.update(vllm=None, redis=None, pydantic=None, httpx=None);"
         "from kvferry.cli.main import main; main()"
     )
-    arguments = "bench copy --shape small --layout lbnhc --mib 1 --repeats 1".split()
+    arguments = [
+        "bench",
+        "copy",
+        "--shape",
+        "small",
+        "--layout",
+        "lbnhc",
+        "--mib",
+        "1",
+        "--repeats",
+        "1",
+    ]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], capture_output=True, text=True
     )

@@ -18,13 +18,18 @@ WIDE = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
 def throttle(monkeypatch):
     """Seconds that the disk tier adds to each call."""
     delays = {"read": 0, "contains": 0}
-    for method in delays:
 
-        def slowed(self, *args, method=method, original=getattr(DiskTier, method)):
+    def slow_down(method):
+        original = getattr(DiskTier, method)
+
+        def slowed(*args, **kwargs):
             time.sleep(delays[method])
-            return original(self, *args)
+            return original(*args, **kwargs)
 
         monkeypatch.setattr(DiskTier, method, slowed)
+
+    for method in delays:
+        slow_down(method)
     return delays
 
 

@@ -148,7 +148,7 @@ def test_a_short_load_overtakes_a_long_one(make_rig, monkeypatch):
 
 
 class TestBenchCopy:
-    ARGUMENTS = "bench copy --shape small --layout all --mib 1 --repeats 1 --json".split()
+    ARGUMENTS = "bench copy --shape small --layout all --mib 1 --repeats 1 --json"
 
     @pytest.mark.slow
     @pytest.mark.parametrize("_", ["any device", pytest.param("cuda", marks=pytest.mark.gpu)])
