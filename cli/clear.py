@@ -21,7 +21,7 @@ def register(app: typer.Typer) -> None:
 
 
 def clear(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Tiers, or engines.")],
+    urls: Annotated[list[str], typer.Argument(metavar="URL", help="Tiers, or engines.")],
     engine: Annotated[
         bool,
         typer.Option("--engine", help="The URLs are vLLM servers: clear their GPU, CPU and tiers."),
@@ -57,10 +57,12 @@ def clear(
         print_json({f"{kind}s": results})
     else:
         rows = [
-            (r[kind], "-" if r["removed"] is None else r["removed"], r["error"] or "Cleared")
-            for r in results
+            (r[kind], *((r["removed"], "Cleared") if r["ok"] else ("-", "Failed"))) for r in results
         ]
         print_table([kind.title(), "Chunks removed", "Result"], rows)
+        for r in results:
+            if r["error"]:  # Outside the table, which would fold the line.
+                print(f"{r[kind]}: {r['error']}" if engine else r["error"], file=sys.stderr)
     if not all(result["ok"] for result in results):
         raise typer.Exit(1)
 

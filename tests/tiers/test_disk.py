@@ -602,3 +602,51 @@ class TestDirectory:
         fill(tier, [0])
         assert read(tier, [key(0)]) == [BYTES]
         assert transfers[-2:] == [not refused] * 2
+
+
+class TestOperations:
+    def test_every_user_sees_usage_and_evictions(self, open_tier):
+        writer, watcher = open_tier(), open_tier("")
+        assert watcher.usage() == (0, 2 * MIB, 0)
+        for number in range(10):
+            writer.write([key(number)], [CHUNK])
+        assert watcher.usage() == (7 * len(BYTES), 2 * MIB, 3)
+        writer.clear()
+        assert watcher.usage() == (0, 2 * MIB, 3)
+
+    def test_capacity_is_no_more_than_the_disk_can_give(self, open_tier, tmp_path):
+        assert open_tier("size=900PB").usage().capacity_bytes < shutil.disk_usage(tmp_path).total
+
+    def test_usage_answers_while_a_writer_holds_every_lock(self, open_tier, root):
+        tier = open_tier()
+        tier.write([key(1)], [CHUNK])
+        before = tier.usage()
+        with files.Files(root).locked(1), closing(sqlite3.connect(root / "catalog.db")) as db:
+            db.execute("BEGIN EXCLUSIVE")
+            assert tier.usage() == before
+
+    def test_a_removed_directory_is_empty(self, open_tier, root):
+        tier = open_tier()
+        tier.write([key(1)], [CHUNK])
+        tier.usage()
+        shutil.rmtree(root)
+        assert tier.usage() == (0, 2 * MIB, 0)
+
+    def test_a_clear_in_the_middle_of_a_write_drops_it(self, open_tier, root, monkeypatch):
+        tier, other, writev = open_tier(), open_tier(), os.writev
+        monkeypatch.setattr(os, "writev", lambda *args: (other.clear(), writev(*args))[1])
+        assert tier.write([key(1)], [CHUNK]) == [None]
+        assert tier.contains([key(1)]) == [False]
+        assert os.listdir(root / "chunks") == os.listdir(root / "transit") == []
+
+    def test_a_clear_forgets_chunks_whose_files_had_gone(self, open_tier, root):
+        tier = open_tier()
+        tier.write([key(1)], [CHUNK])
+        (root / "chunks" / key(1)).unlink()
+        assert (tier.clear(key(1)[:16]), tier.contains([key(1)])) == (0, [False])
+
+    def test_a_clock_that_was_set_back_stops_no_store(self, open_tier, root):
+        tier = open_tier()
+        tier.clear()
+        os.utime(root / "cleared.all", (0, time.time() + 3600))
+        assert tier.write([key(1)], [CHUNK]) == [True]

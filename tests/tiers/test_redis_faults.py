@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ import pytest
 from redis.crc import key_slot
 
 from kvferry.tiers.redis import room
+from kvferry.tiers.redis import tier as redis_tier
 from kvferry.tiers.redis.nodes import Nodes
 from kvferry.tiers.url import TierUrl
 from support.redis_server import RedisCluster, RedisServer, wait_until
@@ -350,3 +352,58 @@ def test_a_failover_of_the_node_in_the_url_keeps_the_values():
             load(tier, *range(12))
         eventually(lambda: load(tier, *range(12)))
         assert all(store(tier, *range(12, 24)))
+
+
+@pytest.mark.parametrize("word", [b"HSET", redis_tier._PUBLISH, redis_tier._TOUCH_OR_STAGE])
+@pytest.mark.parametrize("parts", [value(1, 1), BIG], ids=["one piece", "five"])
+def test_a_clear_at_any_point_of_a_write_drops_it(server, monkeypatch, word, parts):
+    tier, other = open_tier(server), open_tier(server)
+    interrupt(monkeypatch, lambda command: word in command.words, other.clear)
+    assert tier.write([key(1)], [parts]) == [None]
+    assert server.client().keys() == [b"kvferry:v1:{room}:cleared"]
+
+
+def test_a_cut_after_the_first_piece_leaves_no_key_without_a_ttl(server, monkeypatch):
+    def cut():
+        raise ConnectionError
+
+    tier, client = open_tier(server), server.client()
+    interrupt(monkeypatch, lambda c: c.words[0] == b"EXPIRE" and c.key == name(1), cut)
+    with pytest.raises(ConnectionError):
+        tier.write([key(1)], [value(1, 1)])
+    [staging] = client.keys(name(1) + b"*")
+    assert client.hexists(staging, "0")
+    assert 0 < client.ttl(staging) <= room.LEASE_S
+
+
+def test_a_full_server_is_cleared_and_stays_so(server):
+    tier, began = open_tier(server), time.monotonic()
+    store(tier, *range(8))
+    server.client().config_set("maxmemory", 12 * MIB)
+    assert tier.clear() == 8
+    assert tier.write([key(1)], [BIG], age_s=time.monotonic() - began) == [None]
+
+
+def test_usage_under_a_size_follows_expiry_and_clears(server, monkeypatch):
+    monkeypatch.setattr(room, "_REVIEW_S", 0)
+    tier = open_tier(server, "size=64MiB")
+    server.client().set("other", bytes(4 * MIB))
+    store(tier, 1, 2, 3)
+    assert tier.usage() == (6 * MIB, 64 * MIB, 0)
+    server.client().delete(name(1))
+    assert tier.usage().used_bytes == 4 * MIB
+    monkeypatch.setattr(room, "_REVIEW_S", 60)
+    tier.usage()
+    open_tier(server).clear()
+    assert tier.usage().used_bytes == 0
+
+
+def test_usage_without_a_size_is_the_servers():
+    with RedisServer("--maxmemory", "16mb", "--maxmemory-policy", "allkeys-lru") as server:
+        tier = open_tier(server)
+        for number in range(12):
+            store(tier, number)
+        used_bytes, capacity_bytes, num_evictions = tier.usage()
+        assert used_bytes > 8 * MIB
+        assert capacity_bytes == 16 * MIB
+        assert num_evictions >= 4

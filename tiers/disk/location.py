@@ -40,3 +40,10 @@ def locate(url: TierUrl) -> Path:
             "hold on one host only. Choose a local disk, or share between hosts through Redis."
         )
     return root
+
+
+def unwritable(url: TierUrl, path: Path | str, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"Tier {url} cannot write to {path}: {error.strerror}. "
+        f"Choose a directory that user {os.geteuid()} can write to."
+    )

@@ -24,7 +24,7 @@ from typing import Self, TypeVar
 from kvferry.tiers.disk import audit, space
 from kvferry.tiers.disk.catalog import Catalog, CatalogReader, Row, is_damage
 from kvferry.tiers.disk.files import NO_ROOM, Files
-from kvferry.tiers.disk.location import locate
+from kvferry.tiers.disk.location import locate, unwritable
 from kvferry.tiers.interface import Entry, Tier, Usage, Value
 from kvferry.tiers.settings import ConfigError, Settings, Size, format_size
 from kvferry.tiers.url import TierUrl
@@ -47,20 +47,24 @@ class DiskOptions(Settings):
     size: Size | None = None
 
 
+def read_size(url: TierUrl) -> int | None:
+    size = url.options(DiskOptions).size
+    if size is not None and size < space.MIN_SIZE:
+        raise ConfigError(
+            f"Tier {url}: size={size} bytes is too small. "
+            f"Give at least {format_size(space.MIN_SIZE)}, as in ?size=500GB."
+        )
+    return size
+
+
 class DiskTier(Tier):
     host_local = True
 
     def __init__(self, url: TierUrl, *, attached: bool = False) -> None:
-        self._size = url.options(DiskOptions).size
-        if self._size is not None and self._size < space.MIN_SIZE:
-            raise ConfigError(
-                f"Tier {url}: size={self._size} bytes is too small. "
-                f"Give at least {format_size(space.MIN_SIZE)}, as in ?size=500GB."
-            )
+        size = read_size(url)
         self._files = Files(locate(url))
         self._attached = attached
-        if attached:
-            self._size = None
+        self._size = None if attached else size
         self._size_is_new = self._size is not None
         try:
             if attached and not self._files.root.is_dir():
@@ -69,10 +73,7 @@ class DiskTier(Tier):
                 self._files.make_directories()
                 self._files.probe_direct_io()
         except OSError as error:
-            raise ConfigError(
-                f"Tier {url} cannot write to {error.filename or self._files.root}: "
-                f"{error.strerror}. Choose a directory that user {os.geteuid()} can write to."
-            ) from None
+            raise unwritable(url, error.filename or self._files.root, error) from None
         self._reader = CatalogReader(self._files.catalog)
         self._usage = (0, 0)
         self._lookups: deque[dict[str, int]] = deque(maxlen=_MAX_UNRECORDED_LOOKUPS)

@@ -125,8 +125,9 @@ class Room:
                 self._next_review = time.monotonic() + _REVIEW_S
                 self._refund_lost_keys()
             [total] = self._nodes.run([Command(self.ledger, (b"HGET", self.ledger, b"total"))])
+            free = max(0, capacity - used)
             used = min(used, int(total) if isinstance(total, bytes) else 0)
-            capacity = min(capacity, size)
+            capacity = min(size, used + free)
         return Usage(used, capacity, sum(info.get("evicted_keys", 0) for info in nodes))
 
     def refund(self, keys: Sequence[bytes]) -> None:

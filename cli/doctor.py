@@ -1,0 +1,66 @@
+"""`kvferry doctor`."""
+
+import signal
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+def doctor(
+    given: Annotated[
+        str,
+        typer.Argument(metavar="CONFIG", help="A --kv-transfer-config value: JSON, or its file."),
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Validate a configuration, and reach and measure its tiers, without an engine."""
+    from kvferry.cli.transfer_config import read_configs
+    from kvferry.cli.trial import try_tier
+    from kvferry.connectors.sizing import Host, Placement, count_slots
+    from kvferry.tiers.settings import format_size
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a trial cleans up.
+    configs, host = read_configs(given), Host.inspect()
+    # The model and its parallelism are unknown here, so a slot is a byte and there is one rank.
+    pools = [count_slots(config.cpu_size, 1, 0, Placement(1, 1), host) for config in configs]
+    urls = [url for config in configs for url in config.urls]
+    trials = [try_tier(url) for url in with_progress(urls, "Measuring")]
+    ok = all(trial.ok for trial in trials)
+
+    def size(num_bytes: int | None) -> str:
+        return "-" if num_bytes is None else format_size(num_bytes)
+
+    def figure(value: float | None, unit: str) -> str:
+        return "-" if value is None else f"{value:,} {unit}"
+
+    if as_json:
+        print_json({"ok": ok, "cpu_bytes": sum(pools), "tiers": list(map(asdict, trials))})
+    else:
+        for config, pool in zip(configs, pools, strict=True):
+            default = " for each GPU, by default" if config.cpu_size is None else ""
+            print(f"The settings are valid. CPU memory: {size(pool)}{default}.")
+        if trials:
+            print_table(
+                ["Tier", "Used", "Capacity", "Lookup", "Store", "Load", "Result"],
+                [
+                    (
+                        *(t.tier, size(t.used_bytes), size(t.capacity_bytes)),
+                        figure(t.lookup_ms, "ms"),
+                        *(figure(t.store_mb_per_s, "MB/s"), figure(t.load_mb_per_s, "MB/s")),
+                        "OK" if t.ok else "Failed",
+                    )
+                    for t in trials
+                ],
+            )
+        for trial in trials:
+            if trial.error or trial.note:
+                print(trial.error or f"{trial.tier}: {trial.note}")
+    if not ok:
+        raise typer.Exit(1)
