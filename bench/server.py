@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +16,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
+import psutil
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry.bench import nogpu
 
 _TIMEOUT_S = 600.0
-_MODEL_NAME = "model"
+_SHUTDOWN_S = 20
+_STACK_FRAME = re.compile(r"(.*?\.py:\d+\] |\(\w+ pid=\d+\) )?  ")
+_QUEUE_FILE = re.compile(r"/dev/shm/(psm_|sem\.mp-)\w+")
 
 
 def transfer_config(kv_role: str = "kv_both", **extra_config: object) -> dict[str, object]:
@@ -101,15 +106,19 @@ class Server:
             port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=_TIMEOUT_S, trust_env=False)
+        self._sockets = tempfile.TemporaryDirectory(prefix="vllm-")
         self.environment = engine_environment() | {
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_LOGGING_LEVEL": "INFO",
+            "VLLM_RPC_BASE_PATH": self._sockets.name,
             **(environment or {}),
         }
         self.arguments = engine_arguments() | {
             "host": "127.0.0.1",
             "port": port,
-            "served_model_name": _MODEL_NAME,
+            "served_model_name": "model",
+            # By default, vLLM kills its workers at once on SIGTERM.
+            "shutdown_timeout": _SHUTDOWN_S,
             "enable_prompt_tokens_details": True,
             **arguments,
         }
@@ -135,14 +144,45 @@ class Server:
                 if self.http.get("/health", timeout=1).is_success:
                     return
             time.sleep(0.1)
-        tail = "\n".join(self.log.splitlines()[-60:])
-        raise StartError(f"vLLM did not start. {self.log_path} ends:\n{tail}")
+        # Each process prints a traceback, and their frames would push the cause out of view.
+        lines = [line for line in self.log.splitlines() if not _STACK_FRAME.match(line)]
+        tail = "\n".join(lines[-30:])
+        raise StartError(f"vLLM did not start. Its log ends:\n{tail}")
+
+    def processes(self) -> list[psutil.Process]:
+        """Returns the live processes of the server's group, orphans included."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                in_group = os.getpgid(process.pid) == self.process.pid
+                if in_group and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def queue_files(self) -> set[Path]:
+        """Returns the shared memory of vLLM's message queues, which outlives a killed server."""
+        paths: set[str] = set()
+        for process in self.processes():
+            with suppress(psutil.Error):
+                paths |= {mapping.path for mapping in process.memory_maps()}
+        return {Path(path) for path in paths if _QUEUE_FILE.fullmatch(path)}
+
+    def stop(self) -> bool:
+        """Sends SIGTERM, and returns whether every process has ended in time."""
+        self.process.terminate()
+        deadline = time.monotonic() + _SHUTDOWN_S
+        while self.processes() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return not self.processes()
 
     def kill(self) -> None:
         """`kill -9` of the server and all of its workers."""
+        queues = self.queue_files()
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        for path in queues:
+            path.unlink(missing_ok=True)
 
     def restart(self) -> None:
         """Kills the server and starts it on the same port, from its attributes as they now are."""
@@ -153,6 +193,7 @@ class Server:
     def close(self) -> None:
         self.kill()
         self.http.close()
+        self._sockets.cleanup()
 
     def __enter__(self) -> Self:
         self.launch()
