@@ -1,0 +1,54 @@
+"""A `Server` without a GPU that starts in seconds, because its imports are already done."""
+
+import multiprocessing
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from typing_extensions import override
+
+from kvferry.bench import nogpu
+from kvferry.bench.server import Server, _flag
+
+_WARM = f"{__package__}.warm"
+
+
+def _serve(*args: Any) -> None:
+    import_module(_WARM).serve(*args)  # Importing it above would change the caller's platform.
+
+
+class _Process(multiprocessing.context.ForkServerProcess):
+    """Answers the calls that `Server` makes on a `Popen`."""
+
+    def poll(self) -> int | None:
+        return self.exitcode
+
+    def wait(self) -> None:
+        self.kill()  # `Server` has signalled its process group, which may not have existed yet.
+        self.join()
+
+
+class ForkedServer(Server):
+    """Environment variables that vLLM reads while it is imported have no effect here."""
+
+    def __init__(self, *args: Any, prepare: Callable[[], None] | None = None, **kwargs: Any):
+        """`prepare` runs in the server's process before vLLM starts."""
+        super().__init__(*args, **nogpu.ENGINE_ARGS | kwargs)
+        self.environment |= nogpu.ENVIRONMENT
+        self._prepare = prepare
+
+    @override
+    def launch(self) -> None:
+        argv = ["serve", str(self.model)]
+        for name, value in self.arguments.items():
+            if isinstance(value, list):
+                argv += [_flag(name, True), *value]
+            elif value is not None:
+                argv.append(_flag(name, value))
+        self.log_path.write_text("")
+        multiprocessing.set_forkserver_preload([_WARM])
+        process = _Process(
+            target=_serve, args=(argv, self.environment, self.log_path, self._prepare)
+        )
+        process.start()
+        self.process = process  # type: ignore[assignment]
