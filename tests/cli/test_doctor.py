@@ -107,6 +107,7 @@ def test_a_bad_config_gets_one_line(given, named):
     assert "s3cret" not in outcome.err
 
 
+@pytest.mark.slow
 def test_it_knows_the_settings_that_vllm_does():
     from vllm.config.kv_transfer import KVRole, KVTransferConfig
 

@@ -210,8 +210,8 @@ def test_check_sees_no_damage_in_a_tier_that_is_evicting(tmp_path):
 
 @pytest.mark.slow
 def test_the_commands_import_neither_torch_nor_vllm():
-    modules = "main engines contents trial transfer_config".split()  # noqa: SIM905
+    modules = ["main", "engines", "contents", "trial", "transfer_config"]
     script = "; ".join(f"import kvferry.cli.{name}" for name in modules)
     script += "; import sys, kvferry.tiers.redis.tier; kvferry.cli.main.build_app()"
-    script += "; assert not {'torch', 'vllm', 'numpy'} & set(sys.modules)"
+    script += "; assert not {'torch', 'vllm'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

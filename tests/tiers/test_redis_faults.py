@@ -368,7 +368,7 @@ def test_a_cut_after_the_first_piece_leaves_no_key_without_a_ttl(server, monkeyp
         raise ConnectionError
 
     tier, client = open_tier(server), server.client()
-    interrupt(monkeypatch, lambda c: c.words[0] == b"EXPIRE" and c.key == name(1), cut)
+    interrupt(monkeypatch, lambda command: redis_tier._PUBLISH in command.words, cut)
     with pytest.raises(ConnectionError):
         tier.write([key(1)], [value(1, 1)])
     [staging] = client.keys(name(1) + b"*")

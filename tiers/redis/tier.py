@@ -204,13 +204,14 @@ class RedisTier(Tier):
         """Yields commands, of which the last returns 1 if the key now holds a value."""
         head = memoryview(_HEAD.pack(length, token))
         staging = b"%b:%b" % (name, token)
-        # After every piece, because a piece that follows an eviction makes a key with no TTL.
+        # Between pieces, because a piece that follows an eviction makes a key with no TTL.
         renew = Command(name, (b"EXPIRE", staging, b"%d" % LEASE_S))
         pieces = _split(value)
         for number, piece in enumerate(pieces):
             field = b"%b:%d" % (token, number) if number else _FIRST
             yield Command(name, (b"HSET", staging, field), piece if number else (head, *piece))
-            yield renew
+            if number + 1 < len(pieces):
+                yield renew
         yield Command(
             name, (b"EVAL", _PUBLISH, b"2", staging, name, b"%d" % len(pieces), self._ttl)
         )
