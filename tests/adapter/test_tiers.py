@@ -76,7 +76,7 @@ def test_a_tier_that_lost_a_chunk_gets_it_back_from_cpu_memory(start, redis_serv
 
 
 def test_a_full_directory_evicts_tails_first(start, tmp_path):
-    config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=3.3MiB"])
+    config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=2.9MiB"])
     shape = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
     engine = start(config, shape=shape, engine_args={"max_num_batched_tokens": 256})
     engine.ask(prompt(2600, 1))
