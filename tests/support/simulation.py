@@ -1,0 +1,295 @@
+"""A seeded fault simulation: vLLM's real scheduler, both production halves, and real bytes.
+
+The seed fixes the engines, the traffic and every planted fault. kvferry's own threads run free,
+so their interleaving differs from run to run. Run `python -m support.simulation` from tests/.
+"""
+
+import random
+import tempfile
+import time
+from collections import Counter, deque
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import typer
+
+from kvferry.bench.shapes import LAYOUTS, Layers, Shape
+from kvferry.connectors.messages import Receipts
+from kvferry.tiers import directory
+from kvferry.tiers.interface import Tier
+from kvferry.tiers.url import TierUrl
+from kvferry.worker_side import transfers
+from kvferry.worker_side.tier_channel import staging_bytes
+from support.offline import Engine, kvferry
+
+FULL = Layers(1, 2, 8)
+SHAPES = [
+    Shape((Layers(2, 2, 8),)),
+    Shape((FULL, replace(FULL, window_tokens=20))),
+    Shape((FULL, replace(FULL, window_tokens=70))),
+    Shape((FULL, Layers(1, 2, 16, recurrent=True))),
+    Shape((Layers(2, 1, 16),), replicated=True),
+]
+MAX_TOKENS = 256
+
+
+class FaultyTier(Tier):
+    """Keeps values in a dictionary, and loses, damages, delays and refuses them at random."""
+
+    def __init__(self, values, generator, rate):
+        self._values, self._random, self._rate = values, generator, rate
+
+    def _misbehave(self):
+        if self._random.random() < self._rate:
+            if self._random.random() < 0.5:
+                raise ConnectionError("planted")
+            time.sleep(self._random.choice([0.002, 0.01, 0.08]))
+
+    def contains(self, keys):
+        self._misbehave()
+        return [key in self._values for key in keys]
+
+    def read(self, keys, buffers):
+        self._misbehave()
+        lengths = []
+        for key, buffer in zip(keys, buffers, strict=True):
+            value = self._values.get(key, b"")
+            buffer[: len(value)] = value
+            if value and self._random.random() < self._rate:
+                buffer[4096 + self._random.randrange(256)] ^= 0x40
+            lengths.append(len(value) if self._random.random() >= self._rate / 2 else 0)
+        return lengths
+
+    def write(self, keys, values, *, age_s=0.0):
+        self._misbehave()
+        self._values.update(zip(keys, map(b"".join, values), strict=True))
+        return [True] * len(keys)
+
+    def delete(self, keys):
+        for key in keys:
+            self._values.pop(key, None)
+
+    def close(self):
+        pass
+
+
+class LateMail:
+    """Holds one rank's reports back for some polls, shuffles them, and audits its receipts."""
+
+    def __init__(self, worker, generator):
+        self._random = generator
+        self._take_receipts, self._take_report = worker.take_receipts, worker.take_report
+        self._start_loads = worker.start_loads
+        self._receipts, self._reports, self.loading = [], [], set()
+        worker.take_receipts, worker.take_report = self.take_receipts, self.take_report
+        worker.start_loads = self.start_loads
+
+    def start_loads(self, plan):
+        self.loading.update(load.request_id for load in plan.loads)
+        self._start_loads(plan)
+
+    def _due(self, held):
+        self._random.shuffle(held)
+        return [held.pop() for _ in range(len(held)) if self._random.random() < 0.6]
+
+    def take_receipts(self):
+        finished, failed = self._take_receipts()
+        for request_id in sorted(finished):
+            assert request_id in self.loading, f"{request_id} was reported twice, or never asked for"
+            self.loading.remove(request_id)
+            self._receipts.append((request_id, request_id in failed))
+        due = self._due(self._receipts)
+        return Receipts({name for name, _ in due}, {name for name, bad in due if bad})
+
+    def take_report(self):
+        self._reports += filter(None, [self._take_report()])
+        merged = None
+        for report in self._due(self._reports):
+            merged = merged.merged(report) if merged else report
+        return merged
+
+
+class Simulation:
+    def __init__(self, seed, stack, model_directory):
+        self.random = generator = random.Random(seed)
+        self.counts = Counter()
+        self.fault_rate = generator.choice([0, 0.01, 0.05])
+        stores = [{} for _ in range(generator.choice([0, 1, 1, 2]))]
+
+        def open_tier(url):
+            return FaultyTier(stores[int(url.path[1:])], random.Random(seed), self.fault_rate)
+
+        stack.enter_context(mock.patch.object(TierUrl, "open", open_tier))
+        stack.enter_context(mock.patch.object(transfers, "PIN_TIMEOUT_S", 0.03))
+        stack.enter_context(mock.patch.object(transfers, "WRITE_TIMEOUT_S", 0.05))
+        stack.enter_context(mock.patch.object(directory, "_FIRST_PROBE_S", 0.002))
+        stack.enter_context(mock.patch.object(directory, "_SLOWEST_PROBE_S", 0.004))
+        config, options = self._choose_engine(len(stores))
+        self.description = f"seed {seed}: {config['kv_connector_extra_config']} {options}"
+        self.engines, self.mail = [], []
+        for _ in range(2 if stores and generator.random() < 0.5 else 1):
+            engine = Engine(model_directory, config, **options)
+            self.engines.append(stack.enter_context(closing(engine)))
+            stack.callback(self._unstall, engine)
+            self.mail += [LateMail(r.connector.worker, generator) for r in engine.runners]
+        self.history = deque([[]], maxlen=12)
+        self.live = []
+
+    def _choose_engine(self, num_tiers):
+        choose = self.random.choice
+        shape, runner = choose(SHAPES), choose(["gpu", "gpu", "cpu"])
+        is_recurrent = shape.layers[-1].recurrent
+        num_ranks, stages = choose([(1, ()), (2, ()), (1, (1, 1))])
+        num_drafts = choose([0, 0, 2]) if runner == "gpu" and not (is_recurrent or stages) else 0
+        # The pool holds a few prompts, or with tiers perhaps nothing.
+        num_pages = choose([10, 60] + [0] * bool(num_tiers)) * num_ranks * max(1, len(stages))
+        staging = num_tiers * num_ranks * max(1, len(stages)) * staging_bytes(4096)
+        config = kvferry(
+            cpu_size=num_pages and staging + num_pages * 4096,
+            tiers=[f"file:///{number}?compress={choose(['on', 'off'])}" for number in range(num_tiers)],
+            chunk_tokens=32,
+            load_timeout_s=0.05,
+            lookup_timeout_s=0.05,
+            handoff_timeout_s=0.02,
+        )
+        return config, {
+            "shape": shape,
+            "runner": runner,
+            "layout": choose(LAYOUTS if len(shape.layers) == 1 else ["LBNHC", "BLHNC"]),
+            "stage_layers": stages,
+            "num_blocks": choose([24, 60]) * len(shape.layers),
+            "num_draft_tokens": num_drafts,
+            "engine_args": {
+                "tensor_parallel_size": num_ranks,
+                "max_model_len": MAX_TOKENS,
+                "max_num_seqs": 32,
+                "max_num_batched_tokens": choose([70, 1024]),
+                "enable_prefix_caching": is_recurrent or choose([True, True, False]),
+            },
+        }
+
+    def _arrive(self):
+        generator = self.random
+        earlier = generator.choice(self.history)
+        kept = earlier[: generator.choice([len(earlier), generator.randint(0, len(earlier))])]
+        tokens = (kept + generator.choices(range(1000), k=generator.randint(1, 60)))[:220]
+        is_handed_over = len(self.engines) > 1 and generator.random() < 0.4
+        engine = self.engines[0] if is_handed_over else generator.choice(self.engines)
+        max_tokens = 1 if is_handed_over else generator.choice([1, 1, 1, 2, 2, 3, 3, 20])
+        params = {"do_remote_decode": True} if is_handed_over else None
+        self._add(engine, tokens, max_tokens, params)
+
+    def _add(self, engine, tokens, max_tokens, params):
+        self.live.append((engine, engine.add(tokens, max_tokens, params), tokens, max_tokens))
+        self.counts["requests"] += 1
+
+    def _collect(self):
+        live, self.live = self.live, []
+        for entry in live:
+            _, result, tokens, max_tokens = entry
+            if result.finish_reason is None:
+                self.live.append(entry)
+            elif result.finish_reason.name != "ABORT":
+                assert len(result.tokens) == max_tokens, f"a request ended with {result.finish_reason}"
+                self.history.append(tokens + result.tokens)
+                self.counts["loaded tokens"] += result.num_loaded_tokens
+                if result.kv_transfer_params and self.random.random() < 0.8:
+                    self._add(self.engines[1], tokens, 2, result.kv_transfer_params)
+                    self.counts["hand-offs"] += 1
+
+    @staticmethod
+    def _unstall(engine):
+        for device in engine.devices:
+            device.open.set()
+
+    def _pause_and_reset(self, engine):
+        """As vLLM's pause, and then a plain reset, a sleep, or a weight update."""
+        self._unstall(engine)
+        for owner, result, *_ in self.live:
+            if owner is engine and self.random.random() < 0.5:
+                engine.abort(result)
+        engine.run(until=lambda: not engine.scheduler.requests and not engine.scheduler.deferred_frees)
+        if engine.scheduler.needs_kv_cache_zeroing:  # On a CPU, these must drain as a server's do.
+            engine.run()
+        kind = self.random.choice(["reset", "reset", "sleep", "sleep", "new weights"])
+        assert engine.scheduler.reset_prefix_cache(True, reset_connector=kind == "new weights")
+        for device, runner in zip(engine.devices, engine.runners, strict=True):
+            runner.weights_version += kind == "new weights"
+            if kind == "sleep":
+                runner.connector.unregister_kv_caches()
+                device.finish()
+                for layer in runner.model.layers:
+                    layer.pages.fill_(1)
+                runner.connector.restore_kv_caches()
+        self.counts[kind] += 1
+
+    def _disturb(self, engine):
+        generator, device = self.random, self.random.choice(engine.devices)
+        if self.live and generator.random() < 0.1:
+            owner, result, *_ = generator.choice(self.live)
+            self.counts[f"abort {self._status(owner, result)}"] += 1
+            owner.abort(result)
+        if generator.random() < self.fault_rate:
+            device.num_faults = 1
+        if generator.random() < 0.05:
+            device.open.clear()
+        elif generator.random() < 0.2:
+            self._unstall(engine)
+        if generator.random() < 0.004:
+            self._pause_and_reset(engine)
+
+    @staticmethod
+    def _status(engine, result):
+        request = engine.scheduler.requests.get(result.request_id)
+        return request.status.name if request else "FINISHED"
+
+    def run(self, num_requests):
+        deadline = time.monotonic() + 20 + num_requests / 20
+        while self.counts["requests"] < num_requests or self.live:
+            assert time.monotonic() < deadline, "requests are stuck"
+            if self.counts["requests"] < num_requests and len(self.live) < 16:
+                for _ in range(self.random.randint(0, 4)):
+                    self._arrive()
+            ran_model = False
+            for engine in self.engines:
+                self._disturb(engine)
+                ran_model |= engine.step()
+            if not ran_model:
+                time.sleep(0.0002)
+            self._collect()
+        for engine in self.engines:
+            self._unstall(engine)
+            engine.assert_idle()
+            self.counts["failed load tokens"] += engine.total("failed_load_tokens")
+            self.counts["tier faults"] += engine.total("failures")
+        assert not any(mail.loading for mail in self.mail)
+
+
+def simulate(seed, num_requests, model_directory):
+    """Returns what happened, or raises with the seed in a note."""
+    with ExitStack() as stack:
+        simulation = Simulation(seed, stack, model_directory)
+        try:
+            simulation.run(num_requests)
+        except Exception as error:
+            error.add_note(simulation.description)
+            raise
+        return simulation.counts
+
+
+def main(requests: int = 1_000_000, first_seed: int = 0, requests_per_seed: int = 2000):
+    totals, seed = Counter(), first_seed
+    with tempfile.TemporaryDirectory() as model_directory:
+        while totals["requests"] < requests:
+            print(f"seed {seed}, after {totals['requests']:,} requests", flush=True)
+            totals += simulate(seed, requests_per_seed, Path(model_directory))
+            seed += 1
+    print(dict(sorted(totals.items())))
+
+
+if __name__ == "__main__":
+    app = typer.Typer(pretty_exceptions_enable=False)
+    app.command()(main)
+    app()
