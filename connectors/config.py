@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -23,6 +24,14 @@ def _no_bool(value: object) -> object:
     return value
 
 
+def _as_word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_path(value: object) -> object:
+    return Path(value.strip()).expanduser().absolute() if isinstance(value, str) else value
+
+
 _Seconds = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, le=600)]
 
 
@@ -35,6 +44,8 @@ class Config(Settings):
     load_timeout_s: _Seconds = 10.0
     lookup_timeout_s: _Seconds = 1.0
     handoff_timeout_s: _Seconds = 3.0
+    eviction: Annotated[Literal["learnt", "lru"], BeforeValidator(_as_word)] = "learnt"
+    trace_file: Annotated[Path | None, BeforeValidator(_as_path)] = None
 
     @classmethod
     def from_extra_config(cls, extra_config: Mapping[str, Any]) -> Self:

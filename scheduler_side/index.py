@@ -2,27 +2,32 @@
 
 Every slot is free or belongs to one entry. An entry is served only once it is ready, and its
 slot is reused only when no transfer pins it, even if the entry has been forgotten by then.
+
+Every entry that is not pinned is in the heap, once, at its rank or an earlier and lower one.
 """
 
-from collections.abc import Sequence
+import heapq
 from dataclasses import dataclass
+from itertools import count
 
 from kvferry.connectors.interface import Observer
-from kvferry.scheduler_side.policy import Policy
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
     key: bytes
     slot: int
-    last_user: str
+    rank: int
     ready: bool = False
     pins: int = 1
+    in_heap: bool = False
 
 
 class Index:
-    def __init__(self, policy: Policy, observer: Observer | None = None) -> None:
-        self._policy, self._observer = policy, observer
+    def __init__(self, observer: Observer | None = None) -> None:
+        self._observer = observer
+        self._heap: list[tuple[int, int, Entry]] = []
+        self._pushes = count()
         self._entries: dict[bytes, Entry] = {}
         self._free_slots: list[int] = []
         self.num_slots = 0
@@ -37,30 +42,38 @@ class Index:
     def num_used_slots(self) -> int:
         return self.num_slots - len(self._free_slots)
 
-    def touch(self, keys: Sequence[bytes], user: str) -> None:
-        """Notes that a request uses these keys, given in prompt order, if they are cached."""
-        entries = [entry for entry in map(self.get, keys) if entry]
-        for entry in entries:
-            entry.last_user = user
-        self._policy.touch([entry.key for entry in entries])
+    def touch(self, key: bytes, rank: int) -> None:
+        """Raises the key's rank to this, if it is cached."""
+        if (entry := self.get(key)) and entry.rank < rank:
+            entry.rank = rank
 
-    def reserve(self, key: bytes, user: str) -> Entry | None:
-        """Returns a pinned entry to fill, if there is room. The caller then touches its key."""
+    def reserve(self, key: bytes, rank: int) -> Entry | None:
+        """Returns a pinned entry to fill, if a slot is free or holds a chunk of lower rank."""
         assert key not in self._entries
-        if not self._free_slots and not self._evict_for(user):
+        if not self._free_slots and not self._evict_below(rank):
             return None
-        entry = self._entries[key] = Entry(key, self._free_slots.pop(), user)
+        entry = self._entries[key] = Entry(key, self._free_slots.pop(), rank)
         return entry
 
-    def _evict_for(self, user: str) -> bool:
-        for key in self._policy.victims():
-            entry = self._entries[key]
-            # A prompt that is larger than the pool keeps its head rather than its tail.
-            if not entry.pins and entry.last_user != user:
+    def _evict_below(self, limit: int) -> bool:
+        while self._heap and self._heap[0][0] < limit:
+            rank, _, entry = heapq.heappop(self._heap)
+            entry.in_heap = False
+            if entry.pins or self.get(entry.key) is not entry:
+                continue
+            if entry.rank == rank:
                 self.forget(entry)
                 self.num_evictions += 1
                 return True
+            self._push(entry)
         return False
+
+    def _push(self, entry: Entry) -> None:
+        if len(self._heap) > 2 * self.num_slots:  # Most of it has been forgotten.
+            self._heap = [item for item in self._heap if self.get(item[2].key) is item[2]]
+            heapq.heapify(self._heap)
+        entry.in_heap = True
+        heapq.heappush(self._heap, (entry.rank, next(self._pushes), entry))
 
     def publish(self, entry: Entry) -> None:
         if not entry.ready and self._observer and self.get(entry.key) is entry:
@@ -73,13 +86,16 @@ class Index:
     def unpin(self, entry: Entry) -> None:
         assert entry.pins > 0
         entry.pins -= 1
-        if not entry.pins and self.get(entry.key) is not entry:
+        if entry.pins:
+            return
+        if self.get(entry.key) is not entry:
             self._free_slots.append(entry.slot)
+        elif not entry.in_heap:
+            self._push(entry)
 
     def forget(self, entry: Entry) -> None:
         if self.get(entry.key) is entry:
             del self._entries[entry.key]
-            self._policy.remove(entry.key)
             if self._observer:
                 self._observer.removed(entry.key)
             if not entry.pins:
@@ -95,4 +111,4 @@ class Index:
         assert all(entry.ready and not entry.pins for entry in self._entries.values())
         slots = self._free_slots + [entry.slot for entry in self._entries.values()]
         assert sorted(slots) == list(range(self.num_slots))
-        assert set(self._policy.victims()) == self._entries.keys()
+        assert {entry for _, _, entry in self._heap} >= set(self._entries.values())

@@ -25,6 +25,7 @@ class Candidate(NamedTuple):
     """Where a recurrent state is. Other chunks are found in the block table."""
     tiers: Sequence[int]
     """Those that may lack it."""
+    rank: int
 
 
 class Planner:
@@ -81,10 +82,9 @@ class Planner:
     def store(self, request: Request, candidates: Sequence[Candidate]) -> Transfer:
         """Stores each candidate wherever it is missing and there is room."""
         transfer, request_id = Transfer(), request.request_id
-        keys = [candidate.key for candidate in candidates]
-        self._index.touch(keys, request_id)
         has_room = True
-        for key, group_id, end, block_id, tiers in candidates:
+        for key, group_id, end, block_id, tiers, rank in candidates:
+            self._index.touch(key, rank)
             entry = self._index.get(key)
             if not tiers and (entry or not has_room):
                 continue
@@ -102,7 +102,7 @@ class Planner:
                 if entry:  # Another store is still filling the slot.
                     entry = None
                 elif has_room:
-                    entry = self._index.reserve(key, request_id)
+                    entry = self._index.reserve(key, rank)
                     has_room = entry is not None
                     if entry and self._observer:
                         self._observer.reserved(key, request.tokens, group_id, end)
@@ -111,6 +111,4 @@ class Planner:
             if entry or tiers:
                 slot = entry.slot if entry else None
                 transfer.chunks.append(Chunk(key, group_id, len(positions), block_ids, slot, tiers))
-        if transfer.entries:
-            self._index.touch(keys, request_id)
         return transfer

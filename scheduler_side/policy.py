@@ -1,37 +1,61 @@
-"""Eviction policies. A policy orders keys; it knows nothing of slots or bytes."""
+"""Eviction policies. A policy ranks chunks; it knows nothing of slots or bytes.
 
-from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+It hears of each request twice, however many times its chunks are loaded or stored. A chunk keeps
+the highest rank that any request gave it, and the lowest rank is evicted first. Within a request,
+ranks fall from head to tail, so a prefix never goes before what depends on it.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+Ids = Sequence[Hashable]
+"""One name for each position of a request, in order. Each covers everything before it."""
+
+Bonuses = tuple[int, int, int]
+"""How much longer than under LRU to keep each part of a request, in ticks. May be negative.
+
+The parts are: what earlier requests had, the rest of the prompt, and the generated tail.
+"""
 
 
-class Policy(ABC):
-    @abstractmethod
-    def touch(self, keys: Sequence[bytes]) -> None:
-        """One request used these cached chunks, given in prompt order. Some may be new."""
+@dataclass(slots=True)
+class Visit:
+    """One request, as a policy sees it."""
 
-    @abstractmethod
-    def remove(self, key: bytes) -> None:
-        """The chunk has left the cache."""
+    prompt_ids: Ids
+    time: int
+    num_known: int = 0
+    turn: int = 0
+    has_tail: bool = False
+    bonuses: Bonuses = (0, 0, 0)
 
-    @abstractmethod
-    def victims(self) -> Iterator[bytes]:
-        """Yields the cached keys, least valuable first. Valid until the next other call."""
+    def part(self, position: int) -> int:
+        return (position >= self.num_known) + (position >= len(self.prompt_ids))
+
+    def rank(self, position: int) -> int:
+        return ((self.time + self.bonuses[self.part(position)]) << 32) - position
+
+
+class Policy:
+    """Its clock ticks once for each position that a request uses."""
+
+    def __init__(self) -> None:
+        self._now = 0
+
+    def begin(self, prompt_ids: Ids, capacity: int) -> Visit:
+        """A request starts to use a cache that has room for `capacity` positions."""
+        self._now += len(prompt_ids) + 1
+        return Visit(prompt_ids, self._now)
+
+    def end(self, visit: Visit, tail_ids: Ids, capacity: int) -> None:
+        """The request is over, and its ranks are renewed. Called once for each visit."""
+        self._now += len(tail_ids) + 1
+        visit.time, visit.has_tail = self._now, bool(tail_ids)
+
+    def offsets_s(self, visit: Visit, capacity: int) -> list[float] | None:
+        """Each part's bonus for a tier of that capacity, in seconds. None if all are zero."""
+        return None
 
 
 class LRU(Policy):
-    """Least recently used. A prefix's tail goes before its head, without which it is useless."""
-
-    def __init__(self) -> None:
-        self._order: OrderedDict[bytes, None] = OrderedDict()
-
-    def touch(self, keys: Sequence[bytes]) -> None:
-        for key in reversed(keys):
-            self._order[key] = None
-            self._order.move_to_end(key)
-
-    def remove(self, key: bytes) -> None:
-        self._order.pop(key, None)
-
-    def victims(self) -> Iterator[bytes]:
-        return iter(self._order)
+    """Least recently used: no chunk gets a bonus."""

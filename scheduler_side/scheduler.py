@@ -7,7 +7,7 @@ successfully. A request that was running at a reset stores nothing until it star
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from typing_extensions import override
 
@@ -19,9 +19,11 @@ from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Ledger
 from kvferry.scheduler_side.matcher import Matcher
 from kvferry.scheduler_side.planner import Candidate, Planner
-from kvferry.scheduler_side.policy import Policy
+from kvferry.scheduler_side.policy import Policy, Visit
 from kvferry.scheduler_side.prompt import Prompt
+from kvferry.scheduler_side.recorder import Recorder
 from kvferry.scheduler_side.tracked import Tracked
+from kvferry.scheduler_side.visits import Visits
 
 _PROBE_CHUNKS = 8
 
@@ -39,11 +41,14 @@ class Scheduler(SchedulerHalf):
         lookup_timeout_s: float,
         writes_tiers: bool = True,
         observer: Observer | None = None,
+        recorder: Recorder | None = None,
+        tier_slots: Mapping[int, int] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._geometry, self._tiers, self._clock = geometry, tiers, clock
         self._num_ranks, self._writes_tiers = num_ranks, writes_tiers
-        self.index = Index(policy, observer)
+        self.index = Index(observer)
+        self._visits = Visits(geometry, self.index, policy, recorder, tier_slots or {})
         self.ledger = Ledger(self.index, blocks, num_ranks)
         self.samples: deque[Sample] = deque(maxlen=1 << 16)
         """Measurements, for whoever cares to take them."""
@@ -65,6 +70,7 @@ class Scheduler(SchedulerHalf):
     def add_request(self, request: Request) -> None:
         tracked = Tracked(request, self._clock() + request.handoff_wait_s)
         tracked.lookup = self._matcher.start_lookup(tracked)
+        self._visits.add(request)
         self._requests[request.request_id] = tracked
 
     @override
@@ -85,7 +91,7 @@ class Scheduler(SchedulerHalf):
         assert prompt is not None, "a load follows a hit"
         tokens = range(tracked.num_local_tokens, tracked.num_local_tokens + num_tokens)
         transfer = self._planner.load(request_id, prompt, tokens, self._matcher.sources(tracked))
-        self.index.touch(prompt.keys(prompt.ends()), request_id)
+        self._visits.begin(request_id, prompt)
         tracked.num_loaded_tokens = num_tokens
         self.ledger.open_receive(request_id, transfer)
         load = Load(request_id, transfer.chunks, self._matcher.namespace, self._epoch)
@@ -134,11 +140,17 @@ class Scheduler(SchedulerHalf):
         return self._matcher.prompt(tracked) if trusted and tracked.request.may_store else None
 
     def _store(
-        self, tracked: Tracked, start: int, stop: int, boundaries: Sequence[Boundary] = ()
+        self,
+        tracked: Tracked,
+        start: int,
+        stop: int,
+        boundaries: Sequence[Boundary] = (),
+        visit: Visit | None = None,
     ) -> None:
         """Stores the chunks that end above `start` and at most at `stop`, and the boundaries."""
         if not (prompt := self._storable(tracked)):
             return
+        visit = visit or self._visits.begin(tracked.request.request_id, prompt)
         # Tokens beyond the hashed ones are drafts or placeholders, and `ends` leaves them out.
         ends = prompt.ends(start, stop)
         places = [(g, end, None) for end in ends for g in self._positional_groups]
@@ -150,7 +162,8 @@ class Scheduler(SchedulerHalf):
             is_new = end > tracked.offered_tokens or block_id is not None
             if held and is_new and key not in self.ledger.keys_being_written:
                 tiers = [tier for tier, keys in held.items() if key not in keys]
-            candidates.append(Candidate(key, group_id, end, block_id, tiers))
+            rank = self._visits.rank(visit, end)
+            candidates.append(Candidate(key, group_id, end, block_id, tiers, rank))
         tracked.offered_tokens = ends[-1] if ends else tracked.offered_tokens
         tracked.due_tokens = prompt.next_end(tracked.offered_tokens)
         transfer = self._planner.store(tracked.request, candidates)
@@ -168,9 +181,12 @@ class Scheduler(SchedulerHalf):
         self._costs.forget(request_id)
         if self.ledger.abort_receive(request_id):
             self._plan.cancelled.append(request_id)
+        if prompt := self._storable(tracked):
+            self._visits.begin(request_id, prompt)
+        visit = self._visits.end(tracked.request, tracked.prompt, num_settled_tokens)
         # From the start: the pool may have evicted the head, or had no room, while it ran.
-        self._store(tracked, 0, num_settled_tokens)
-        if not (self._tiers.usable() and (prompt := self._storable(tracked))):
+        self._store(tracked, 0, num_settled_tokens, visit=visit)
+        if not (self._tiers.usable() and prompt and visit):
             return False
         keys = prompt.keys(prompt.ends())
         if tracked.last_tier_store is not None:

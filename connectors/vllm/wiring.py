@@ -12,7 +12,8 @@ from kvferry.connectors.interface import BlockPool, Observer
 from kvferry.connectors.sizing import Host, Placement, count_slots
 from kvferry.connectors.vllm.cache import group_layers, read_geometry, stage_block_bytes
 from kvferry.connectors.vllm.fingerprint import find_namespace
-from kvferry.scheduler_side.policy import LRU
+from kvferry.scheduler_side.learnt import POLICIES
+from kvferry.scheduler_side.recorder import Recorder
 from kvferry.scheduler_side.scheduler import Scheduler
 from kvferry.tiers.directory import Directory
 from kvferry.tiers.interface import aligned
@@ -76,6 +77,7 @@ class Wiring:
         config, namespace = self._config, ""
         if config.tiers:
             namespace = find_namespace(self._vllm_config, self._cache, self.geometry)
+        recorder = Recorder(config.trace_file, self.geometry) if config.trace_file else None
         tiers = list(zip(map(str, config.urls), config.open_tiers(), strict=True))
         directory = Directory(tiers, config.lookup_timeout_s)
         places = [self._describe("CPU memory", self._num_slots * self.slot_bytes)]
@@ -86,13 +88,19 @@ class Wiring:
         scheduler = Scheduler(
             self.geometry,
             blocks,
-            LRU(),
+            POLICIES[config.eviction](),
             directory,
             num_ranks=self._parallel.world_size,
             namespace=namespace,
             lookup_timeout_s=config.lookup_timeout_s,
             writes_tiers=writes_tiers,
             observer=observer,
+            recorder=recorder,
+            tier_slots={
+                watch.number: watch.usage.capacity_bytes // self.slot_bytes
+                for watch in directory.watches
+                if watch.usage and watch.usage.capacity_bytes
+            },
         )
         return scheduler, directory
 

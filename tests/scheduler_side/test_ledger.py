@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from kvferry.connectors.messages import Ack, Chunk, Output, Receipts, Report
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Ledger, Transfer
-from kvferry.scheduler_side.policy import LRU
 
 
 class Books:
     def __init__(self):
         self.pins = Counter()
-        self.index = Index(LRU())
+        self.index = Index()
         self.index.add_slots(1)
         self.ledger = Ledger(self.index, self, num_ranks=2)
 
@@ -28,8 +27,7 @@ class Books:
         assert min(self.pins.values(), default=0) >= 0, "freed twice"
 
     def send(self, tiers=()):
-        entry = self.index.reserve(b"key", "writer")
-        self.index.touch([b"key"], "writer")
+        entry = self.index.reserve(b"key", 1)
         return self.ledger.open_send(Transfer([Chunk(b"key", 0, 2, [1, 2], 0, tiers)], [entry]))
 
     def receive(self):
@@ -112,7 +110,7 @@ def test_a_slot_is_not_reused_under_a_load_even_after_an_abort_and_a_reset():
     books.receive()
     assert books.ledger.abort_receive("reader")
     books.index.clear()
-    assert books.index.reserve(b"other", "writer 2") is None
+    assert books.index.reserve(b"other", 2) is None
     assert books.ledger.record(Output(Receipts({"reader"}, {"reader"}))) == []
     books.ledger.assert_idle()
 

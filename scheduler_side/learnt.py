@@ -1,0 +1,146 @@
+"""The learnt policy: remembers recent requests, cached or not, and sees which ones come back.
+
+A remembered id waits in one span, that of the last request to end with it, until a request takes
+it out or the span is forgotten. A taken id is remembered again when its taker ends. A span is in
+the queue of its age bucket, and each queue is in order of time.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from statistics import median
+
+from typing_extensions import override
+
+from kvferry.scheduler_side.policy import LRU, Bonuses, Ids, Policy, Visit
+from kvferry.scheduler_side.reuse import AGE_EDGES, KINDS, Kind, ReuseModel
+
+MAX_HISTORY = 1 << 18
+_REQUESTS_PER_UPDATE = 64
+
+
+@dataclass(slots=True, eq=False)
+class _Span:
+    """One part of one request."""
+
+    ids: list[Hashable]
+    """Those that have not come back, last first."""
+    kind: Kind
+    time: int
+    turn: int
+    num_prompt_ids: int
+    bucket: int = 0
+
+
+def _kind(visit: Visit, part: int) -> Kind:
+    turn = visit.turn if visit.turn < 3 else visit.turn.bit_length() + 1
+    novelty = (len(visit.prompt_ids) - visit.num_known).bit_length()
+    return part, min(turn, KINDS[1] - 1), min(novelty, KINDS[2] - 1)
+
+
+class Learnt(Policy):
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, max_history: int = MAX_HISTORY
+    ) -> None:
+        super().__init__()
+        self._clock, self._max_history = clock, max_history
+        self._model = ReuseModel()
+        self._history: dict[Hashable, _Span] = {}
+        self._num_waiting = 0
+        self._queues: list[deque[_Span]] = [deque() for _ in AGE_EDGES[1:]]
+        self._num_requests = 0
+        self._last_update = clock(), 0
+        self._tick_lengths_s: deque[float] = deque(maxlen=255)
+        self._tick_s = 0.0
+
+    @override
+    def begin(self, prompt_ids: Ids, capacity: int) -> Visit:
+        visit = super().begin(prompt_ids, capacity)
+        if num_known := self._take(prompt_ids):
+            visit.num_known, last = num_known, self._history[prompt_ids[num_known - 1]]
+            # Sharing only the start of a request, such as a system prompt, does not continue it.
+            visit.turn = last.turn + 1 if 2 * num_known > last.num_prompt_ids else 0
+        visit.bonuses = self._bonuses(visit, capacity)
+        return visit
+
+    @override
+    def end(self, visit: Visit, tail_ids: Ids, capacity: int) -> None:
+        super().end(visit, tail_ids, capacity)
+        ids, num_known = visit.prompt_ids, visit.num_known
+        if not ids and not tail_ids:
+            return
+        self._take([*ids, *tail_ids])  # Others may have ended with them while this one ran.
+        for part, part_ids in enumerate((ids[:num_known], ids[num_known:], tail_ids)):
+            if part_ids:
+                kind = _kind(visit, part)
+                span = _Span([*reversed(part_ids)], kind, self._now, visit.turn, len(ids))
+                self._history.update(dict.fromkeys(part_ids, span))
+                self._queues[0].append(span)
+                self._num_waiting += len(part_ids)
+                self._model.note_arrival(kind, len(part_ids))
+        self._age()
+        self._num_requests += 1
+        if self._num_requests % _REQUESTS_PER_UPDATE == 0:
+            self._update()
+        visit.bonuses = self._bonuses(visit, capacity)
+
+    @override
+    def offsets_s(self, visit: Visit, capacity: int) -> list[float] | None:
+        bonuses = self._bonuses(visit, capacity)
+        return [bonus * self._tick_s for bonus in bonuses] if any(bonuses) else None
+
+    def _bonuses(self, visit: Visit, capacity: int) -> Bonuses:
+        known, new, tail = (self._model.bonus(_kind(visit, part), capacity) for part in range(3))
+        # A part is kept as long as any that depends on it. One that is empty has no say.
+        if visit.num_known == len(visit.prompt_ids):
+            new = known
+        if visit.has_tail:
+            new = max(new, tail)
+        return max(known, new), new, min(new, tail)
+
+    def _take(self, ids: Ids) -> int:
+        """Notes that these have come back. Returns how many of the first ones are known."""
+        taken: list[_Span] = []
+        num_known = 0
+        for name in ids:
+            if not (span := self._history.get(name)):
+                break
+            num_known += 1
+            if span.ids and span.ids[-1] == name:
+                span.ids.pop()
+                taken.append(span)
+        self._num_waiting -= len(taken)
+        for span, num_chunks in Counter(taken).items():
+            self._model.note_reuse(span.kind, span.bucket, num_chunks)
+        return num_known
+
+    def _age(self) -> None:
+        for bucket, queue in enumerate(self._queues):
+            while queue and queue[0].time <= self._now - AGE_EDGES[bucket + 1]:
+                span = queue.popleft()
+                if span.ids and queue is not self._queues[-1]:
+                    self._model.note_no_reuse(span.kind, bucket, len(span.ids))
+                    span.bucket += 1
+                    self._queues[span.bucket].append(span)
+                else:
+                    self._forget(span)
+        while self._num_waiting > self._max_history:
+            self._forget(next(filter(None, reversed(self._queues))).popleft())
+
+    def _forget(self, span: _Span) -> None:
+        self._num_waiting -= len(span.ids)
+        while span.ids:
+            if self._history.get(name := span.ids.pop()) is span:
+                del self._history[name]
+
+    def _update(self) -> None:
+        self._model.update(self._now)
+        then_s, then = self._last_update
+        self._last_update = now_s, now = self._clock(), self._now
+        self._tick_lengths_s.append((now_s - then_s) / (now - then))
+        # A mean would let one idle night stretch the bonuses of the whole morning.
+        self._tick_s = median(self._tick_lengths_s)
+
+
+POLICIES: dict[str, type[Policy]] = {"learnt": Learnt, "lru": LRU}
