@@ -165,7 +165,8 @@ class Server:
         for process in self.processes():
             with suppress(psutil.Error):
                 paths |= {mapping.path for mapping in process.memory_maps()}
-        return {Path(path) for path in paths if _QUEUE_FILE.fullmatch(path)}
+        queues = [Path(path) for path in paths if _QUEUE_FILE.fullmatch(path)]
+        return {path for path in queues if path.exists()}
 
     def stop(self) -> bool:
         """Sends SIGTERM, and returns whether every process has ended in time."""
