@@ -1,0 +1,145 @@
+"""`kvferry sim`: what hit ratio a cache of each size would get. It needs neither torch nor vLLM."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
+
+if TYPE_CHECKING:
+    from kvferry.bench.traces import Record
+
+_SWEEP_POINTS = 8
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(sim)
+
+
+def sim(
+    trace: Annotated[
+        str, typer.Argument(help="A trace file, or synthetic:NAME for a generated workload.")
+    ],
+    capacities: Annotated[
+        list[int] | None,
+        typer.Option("--capacity-tokens", min=0, help="May be repeated. Default: a sweep."),
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(help="learnt, lru or optimum. Default: all three, or learnt with --json."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Shows bytes too: a Hugging Face name, directory or config.json."),
+    ] = None,
+    token_size: Annotated[
+        str | None, typer.Option(help="The same, from a token's KV size, such as 128KiB.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Where the plot goes. Default: hit-ratio.png, for a table.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Replay a request trace, to size a cache or to compare eviction policies."""
+    from kvferry.bench.sim import OPTIMUM, hit_ratio
+    from kvferry.bench.token_size import token_bytes
+    from kvferry.connectors.config import Config
+    from kvferry.scheduler_side.learnt import POLICIES
+    from kvferry.tiers.settings import format_size, parse_size, suggest
+
+    known = [*POLICIES, OPTIMUM]
+    policies: list[str] = [Config().eviction] if as_json else known
+    if policy is not None:
+        policies = [policy.strip().lower()]
+        if policies[0] not in known:
+            raise ValueError(f"Unknown policy {policy!r}. {suggest(policies[0], known)}")
+    if model and token_size:
+        raise ValueError("Give --model or --token-size, not both.")
+    size = token_bytes(model) if model else parse_size(token_size) if token_size else None
+    records = _records(trace)
+    capacities = sorted(set(capacities or _sweep(records)))
+    ratios: dict[str, list[float]] = {name: [] for name in policies}
+    for name, capacity in with_progress(list(product(policies, capacities)), "Replaying"):
+        ratios[name].append(hit_ratio(records, capacity, name))
+
+    if as_json:
+        results = [
+            {"policy": name, "capacity_tokens": capacity, "hit_ratio": ratio}
+            | ({"capacity_bytes": capacity * size} if size else {})
+            for name in policies
+            for capacity, ratio in zip(capacities, ratios[name], strict=True)
+        ]
+        summary = {"num_requests": len(records)}
+        print_json(summary | (results[0] if len(results) == 1 else {"results": results}))
+    else:
+        plot = plot or (Path("hit-ratio.png") if len(capacities) > 1 else None)
+        print_table(
+            ["Tokens", *(["Bytes"] if size else []), *policies],
+            [
+                (
+                    f"{capacity:,}",
+                    *([format_size(capacity * size)] if size else []),
+                    *(f"{ratios[name][n]:.3f}" for name in policies),
+                )
+                for n, capacity in enumerate(capacities)
+            ],
+            f"Hit ratio of {len(records):,} requests." + (f" Plot: {plot}" if plot else ""),
+        )
+    if plot:
+        _draw(plot, Path(trace).name, capacities, ratios, size)
+
+
+def _records(trace: str) -> list["Record"]:
+    from kvferry.bench.sim import load
+    from kvferry.bench.workloads import WORKLOADS, generate
+    from kvferry.tiers.settings import suggest
+
+    scheme, _, name = trace.lower().partition(":")
+    if scheme != "synthetic" or not name:
+        return load(Path(trace))
+    if name not in WORKLOADS:
+        raise ValueError(f"Unknown workload {name!r}. {suggest(name, list(WORKLOADS))}")
+    return generate(name)
+
+
+def _sweep(records: Sequence["Record"]) -> list[int]:
+    """Doublings that pass through a million, up to about half of all that the trace holds."""
+    from kvferry.bench.sim import count_blocks
+
+    block_tokens = records[0].block_tokens
+    most = max(count_blocks(records) // 2, 4) * block_tokens
+    steps = (int(1_000_000 * 2.0**power) for power in range(-20, 20))
+    return [tokens for tokens in steps if block_tokens <= tokens <= most][-_SWEEP_POINTS:]
+
+
+def _draw(
+    path: Path,
+    title: str,
+    capacities: Sequence[int],
+    ratios: Mapping[str, Sequence[float]],
+    token_bytes: int | None,
+) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    from kvferry.tiers.settings import format_size
+
+    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, values in ratios.items():
+        axes.plot(capacities, values, "o--" if name == "optimum" else "o-", label=name)
+    labels = [
+        EngFormatter(sep="")(tokens)
+        + (f"\n{format_size(tokens * token_bytes)}" if token_bytes else "")
+        for tokens in capacities
+    ]
+    axes.set(xscale="log", xlabel="Capacity in tokens", ylabel="Hit ratio", ylim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.set_xticks(capacities, labels)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
