@@ -1,5 +1,7 @@
 """KV cache shapes to benchmark, and tensors of those shapes. Needs neither vLLM nor weights."""
 
+import os
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +43,45 @@ PRESETS = {
     "hybrid": Shape((Layers(12, 8, 128), Layers(12, 8, 128, window_tokens=128))),  # gpt-oss-20b
     "small": Shape((Layers(30, 3, 128),)),  # SmolLM2 135M
 }
+
+
+def needed_bytes(shape: Shape, num_tokens: int) -> int:
+    """The KV that the token after so many reads."""
+    values = sum(
+        k.count * k.num_heads * k.num_values * min(num_tokens, k.window_tokens or num_tokens)
+        for k in shape.layers
+    )
+    return values * shape.dtype.itemsize
+
+
+def find_shape(name: str) -> Shape:
+    """Returns a preset, or reads a Hugging Face config: a file, a directory or a model's id."""
+    if preset := PRESETS.get(name.strip().lower()):
+        return preset
+    if "/" not in name and not os.path.exists(name):
+        raise ValueError(
+            f"No shape is called {name!r}. Choose from {', '.join(PRESETS)}, "
+            "or give a model's directory, its config.json or its Hugging Face id."
+        )
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    if rank := getattr(config, "kv_lora_rank", None):
+        latent = Layers(config.num_hidden_layers, 1, rank + config.qk_rope_head_dim)
+        return Shape((latent,), block_tokens=64, replicated=True)
+    window = getattr(config, "sliding_window", None)
+    windows = {"full_attention": None, "sliding_attention": window}
+    kinds = Counter(
+        getattr(config, "layer_types", None)
+        or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    )
+    if others := set(kinds) - set(windows):
+        raise ValueError(
+            f"{name} has {min(others)} layers, which have no shape here. Use a preset."
+        )
+    num_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Shape(tuple(Layers(n, num_heads, 2 * size, windows[kind]) for kind, n in kinds.items()))
 
 
 def fill_randomly(memory: torch.Tensor, seed: int) -> torch.Tensor:

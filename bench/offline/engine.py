@@ -30,6 +30,8 @@ IDLE_SLEEP_S = 0.001
 @dataclass
 class Result:
     request_id: str
+    arrival: float = 0.0
+    """When the scheduler got the request, by `time.perf_counter`."""
     tokens: list[int] = field(default_factory=list)
     num_local_tokens: int = 0
     num_loaded_tokens: int = 0
@@ -69,6 +71,7 @@ class OfflineEngine:
             deque()
         )
         self._ids = count()
+        self.num_steps = 0
         self.unfinished: dict[str, Result] = {}
         self.on_connector_stats: Callable[[dict[str, Any]], object] = lambda data: None
 
@@ -89,16 +92,11 @@ class OfflineEngine:
             extra_args={"kv_transfer_params": kv_transfer_params},
         )
         self.unfinished[result.request_id] = result
-        self.scheduler.add_request(
-            Request(
-                result.request_id,
-                list(prompt),
-                params,
-                None,
-                block_hasher=self._hasher,
-                **request_args,
-            )
+        request = Request(
+            result.request_id, list(prompt), params, None, block_hasher=self._hasher, **request_args
         )
+        result.arrival = time.perf_counter()
+        self.scheduler.add_request(request)
         return result
 
     def abort(self, result: Result) -> None:
@@ -115,6 +113,7 @@ class OfflineEngine:
         ran_model = False
         if self.scheduler.should_schedule():
             step = self.scheduler.schedule()
+            self.num_steps += 1
             ran_model = step.total_num_scheduled_tokens > 0
             self._batches.append((step, [runner.execute(step) for runner in self.runners]))
             has_room = len(self._batches) < self.config.max_concurrent_batches

@@ -5,7 +5,7 @@ the shard and every token up to it. So a block from anywhere else shows as wrong
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +18,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 
 Hashes = NDArray[np.int64]
 _NUM_ROWS = 1021
+_PIECE_BYTES = 2 << 20
+"""Temporaries of this size stay in cache, and take no page faults."""
 
 
 class WrongKV(AssertionError):
@@ -95,8 +97,8 @@ class StandInModel:
 
     def _locate(
         self, layer: _Layer, work: Work, tokens: range
-    ) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]:
-        """Returns where the tokens' KV lies in the layer, and what it should be."""
+    ) -> Iterator[tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
+        """Yields where the tokens' KV lies in the layer, and what it should be."""
         group = self._groups[layer.group_id]
         ranks = self._num_context_ranks if group.dcp_sharded else 1
         positions = np.arange(tokens.start, tokens.stop)
@@ -113,8 +115,9 @@ class StandInModel:
         assert block_ids.all(), "A token that is needed lies in the null block."
         picks = (work.hashes[positions] + layer.salt) % _NUM_ROWS
         where = torch.from_numpy(np.stack([block_ids * ratio + part, state, picks]))
-        where = where.to(layer.pages.device)
-        return (where[0], where[1]), layer.rows[where[2]]
+        piece_tokens = max(1, _PIECE_BYTES // layer.rows[0].nbytes)
+        for piece in where.to(layer.pages.device).split(piece_tokens, dim=1):
+            yield (piece[0], piece[1]), layer.rows.index_select(0, piece[2])
 
     def forward(self, layers: slice, batch: Sequence[Work]) -> None:
         for layer in self.layers[layers]:
@@ -126,8 +129,8 @@ class StandInModel:
                     run(layer, work)
 
     def _write(self, layer: _Layer, work: Work) -> None:
-        where, values = self._locate(layer, work, work.tokens)
-        layer.pages[where] = values
+        for where, values in self._locate(layer, work, work.tokens):
+            layer.pages[where] = values
 
     def _check(self, layer: _Layer, work: Work) -> None:
         if work.reads_prefix and (stop := work.tokens.start):
@@ -135,8 +138,8 @@ class StandInModel:
             start = max(0, stop - (group.sliding_window_reach or stop))
             if span := getattr(group.manager_config.params, "attention_chunk_size", 0):
                 start = stop // span * span
-            where, values = self._locate(layer, work, range(start, stop))
-            self._num_wrong += (layer.pages[where] != values).any()
+            for where, values in self._locate(layer, work, range(start, stop)):
+                self._num_wrong += (layer.pages[where] ^ values).count_nonzero()
 
     def prepare_blocks(self, zeroed: Sequence[int], copies: Sequence[Sequence[int]]) -> None:
         for layer in self.layers:

@@ -71,12 +71,12 @@ class Runner:
         parallel.rank = rank
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         kernel_sizes = [setup.kernel_block_tokens or g.block_size for g in cache.kv_cache_groups]
+
+        def allocate(size: int) -> torch.Tensor:
+            return fill_randomly(torch.empty(size, dtype=torch.int8, device=device), rank)
+
         self.tensors = allocate_kv_cache(
-            cache,
-            device,
-            KVCacheLayout[setup.layout],
-            kernel_sizes,
-            lambda size: fill_randomly(torch.empty(size, dtype=torch.int8, device=device), rank),
+            cache, device, KVCacheLayout[setup.layout], kernel_sizes, setup.allocate or allocate
         )
         num_context_ranks = parallel.decode_context_parallel_size
         self.model = StandInModel(

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,8 @@ class Setup:
     num_draft_tokens: int = 0
     hash_lookahead_tokens: int = 0
     engine_args: Mapping[str, Any] = field(default_factory=dict)
+    allocate: Callable[[int], torch.Tensor] | None = None
+    """Returns so many int8 for the KV cache. By default, each rank gets new random ones."""
 
 
 def _write_model(directory: Path) -> None:

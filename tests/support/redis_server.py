@@ -1,10 +1,7 @@
-"""A real Redis or Valkey server on a free loopback port, which a test can kill or freeze."""
+"""Real Redis or Valkey servers on free loopback ports, which a test can kill or freeze."""
 
 import shutil
 import signal
-import socket
-import subprocess
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,15 +9,11 @@ from pathlib import Path
 import pytest
 import redis
 
+from kvferry.bench.redis_server import LoopbackRedis, free_ports
+
+__all__ = ["RedisCluster", "RedisServer", "free_ports", "wait_until"]
+
 _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def wait_until(condition, timeout_s=30):
@@ -30,46 +23,18 @@ def wait_until(condition, timeout_s=30):
         time.sleep(0.005)
 
 
-class RedisServer:
-    """Use as `with RedisServer("--maxmemory", "64mb") as server`. It keeps nothing on restart.
-
-    `spare_port` is free for TLS or the cluster bus: arguments may say `{spare_port}`.
-    """
+class RedisServer(LoopbackRedis):
+    """Use as `with RedisServer("--maxmemory", "64mb") as server`."""
 
     def __init__(self, *arguments, program="redis-server"):
-        self._program = shutil.which(program, path=_TOOLS) or shutil.which(program)
-        if not self._program:
+        if not (found := shutil.which(program, path=_TOOLS) or shutil.which(program)):
             stop = pytest.fail if program == "redis-server" else pytest.skip
             stop(f"{program} is missing: run scripts/install-redis")
-        self.port, self.spare_port = free_ports(2)
-        self.url = f"redis://127.0.0.1:{self.port}"
-        self.directory = Path(tempfile.mkdtemp(prefix="kvferry-redis-"))
-        self.socket_path = self.directory / "socket"
-        self._arguments = [str(a).format(spare_port=self.spare_port) for a in arguments]
-        self._start()
-
-    def _start(self):
-        log = self.directory / "log"
-        command = [self._program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        command += ["--unixsocket", self.socket_path, *self._arguments]
-        with log.open("w") as output:
-            self._process = subprocess.Popen(
-                command, cwd=self.directory, stdout=output, stderr=subprocess.STDOUT
-            )
-
-        def is_ready():
-            assert self._process.poll() is None, log.read_text()
-            return "ready to accept connections" in log.read_text().lower()
-
-        wait_until(is_ready)
+        super().__init__(*arguments, program=found)
 
     def client(self, **options):
         """Returns a plain client, for a test to set up or inspect the server."""
         return redis.Redis("127.0.0.1", self.port, retry=None, protocol=2, **options)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
 
     def restart(self):
         """Starts again on the same port, first killing the server if it still runs."""
@@ -81,16 +46,6 @@ class RedisServer:
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
-
-    def close(self):
-        self.kill()
-        shutil.rmtree(self.directory, ignore_errors=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
 
 
 class RedisCluster:

@@ -1,0 +1,209 @@
+"""Stores and restores of one prompt at a time in each tier, beside the peers and the limit."""
+
+import gc
+import random
+import statistics
+import time
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kvferry.bench.copy import CHUNK_TOKENS
+from kvferry.bench.offload.clients import Client, Course, lmcache_client
+from kvferry.bench.offload.compare import Comparison
+from kvferry.bench.offload.results import LIMIT, OURS, Results
+from kvferry.bench.offload.rig import PEER, PEER_SETTINGS, Rig, new_prompt, transfer_config
+from kvferry.bench.shapes import needed_bytes, view_layers
+from kvferry.connectors.messages import Chunk
+from kvferry.connectors.records import Geometry, Group
+from kvferry.worker_side.copier import Copier
+from kvferry.worker_side.tier_channel import staging_bytes
+
+LMCACHE = "LMCache"
+
+
+def pool_bytes(run: Comparison, who: str, num_tokens: int, has_tier: bool) -> int:
+    """Room for the same tokens for everyone. kvferry's size also covers its staging buffers."""
+    chunk_bytes = CHUNK_TOKENS * run.site.shape.token_bytes
+    staging = staging_bytes(chunk_bytes) if has_tier and who == OURS else 0
+    return (num_tokens // CHUNK_TOKENS + 1) * chunk_bytes + staging
+
+
+def record_hooks(results: Results, name: str, who: str, ns: Counter[str], count: int = 1) -> None:
+    results.add(name, "ms", who, ns.total() / count / 1e6)
+    in_scheduler = sum(value for hook, value in ns.items() if hook.startswith("scheduler"))
+    results.add(f"{name}, scheduler half", "ms", who, in_scheduler / count / 1e6)
+
+
+class _Connector:
+    def __init__(self, run: Comparison, config: dict[str, Any]) -> None:
+        self._start = partial(Rig, run.site, config, run.long_tokens)
+        self._prompts: dict[int, list[int]] = {}
+        self.rig = self._start()
+        self.clock = self.rig.time_hooks()
+        self.num_steps = 0
+        run.stack.callback(gc.collect)
+        run.stack.callback(lambda: self.rig.close())
+
+    def store(self, num_tokens: int) -> float:
+        # One more token, so that every connector and vLLM's own cache hit the same length.
+        self._prompts[num_tokens] = prompt = new_prompt(num_tokens + 1)
+        self.rig.forget()
+        self.rig.use_model(True)
+        return self.rig.ask(prompt).drain_s
+
+    def restart(self) -> None:
+        self.rig.close()
+        del self.rig, self.clock
+        gc.collect()
+        self.rig = self._start()
+        self.clock = self.rig.time_hooks()
+        self.rig.use_model(False)
+        self.rig.ask(new_prompt(CHUNK_TOKENS + 1))  # Starts the threads that start lazily.
+
+    def restore(self, num_tokens: int) -> float:
+        prompt, rig = self._prompts[num_tokens], self.rig
+        rig.forget()
+        rig.use_model(False)
+        loaded = rig.ask(prompt)
+        self.hook_ns, self.num_steps = self.clock.take(), loaded.num_steps
+        if (count := loaded.result.num_loaded_tokens) != num_tokens:
+            raise RuntimeError(f"A connector loaded {count} of {num_tokens} stored tokens.")
+        resident = rig.ask(prompt)
+        rig.verify(prompt)
+        self.clock.take()
+        return loaded.first_token_s - resident.first_token_s
+
+
+class _Bare:
+    """A client without an engine. Given a copier, its bytes go on into scattered KV blocks."""
+
+    def __init__(self, run: Comparison, course: Course, client: Client, copies: bool) -> None:
+        self._site, self._course, self._client = run.site, course, client
+        self._copier = None
+        if copies:
+            shape, n = run.site.shape, run.site.shape.block_tokens
+            memory = run.site.kv_memory()
+            num_blocks = len(memory) // (n * shape.token_bytes)
+            layers = view_layers(memory, shape, num_blocks, run.site.layout)
+            geometry = Geometry({0: Group(n)}, n, n, CHUNK_TOKENS)
+            copier = Copier(geometry, {0: layers}, run.site.device)
+            self._copier = run.stack.enter_context(closing(copier))
+            self._block_ids = list(range(1, num_blocks))
+            if run.site.scattered:
+                random.Random(0).shuffle(self._block_ids)
+
+    def _copy(self, num_tokens: int, to_host: bool) -> None:
+        assert self._copier
+        n = CHUNK_TOKENS // self._site.shape.block_tokens
+        starts = range(0, num_tokens // CHUNK_TOKENS * n, n)
+        chunks = [Chunk(b"", 0, n, self._block_ids[at : at + n], None) for at in starts]
+        hosts = self._course.target.split(self._copier.slot_bytes)[: len(chunks)]
+        self._copier.copy(chunks, hosts, self._site.device.record_compute(), to_host=to_host)
+
+    def store(self, num_tokens: int) -> float:
+        seconds = self._course.write(self._client, needed_bytes(self._site.shape, num_tokens))
+        started = time.perf_counter()
+        if self._copier:
+            self._copy(num_tokens, to_host=True)
+        return seconds + time.perf_counter() - started
+
+    def restore(self, num_tokens: int) -> float:
+        num_bytes = needed_bytes(self._site.shape, num_tokens)
+        if not self._copier:
+            return self._course.read(self._client, num_bytes)
+        self._site.wipe_kv()
+        copies = [partial(self._copy, num_tokens, to_host) for to_host in (False, True)]
+        return self._course.read(self._client, num_bytes, copies)
+
+
+def _race(
+    run: Comparison,
+    tier: str,
+    places: dict[str, str | None],
+    limit: Path | str | None,
+    lmcache: Path | int | None,
+) -> None:
+    results, lengths = run.results, (run.short_tokens, run.long_tokens)
+    contenders: dict[str, _Connector | _Bare] = {}
+    for who, place in places.items():
+        size = pool_bytes(run, who, sum(lengths) + CHUNK_TOKENS, bool(place))
+        contenders[who] = _Connector(run, transfer_config(who, size, place))
+    course = Course(run.stack, run.site, needed_bytes(run.site.shape, run.long_tokens))
+    limits = course.limits(limit)
+    if lmcache and len(run.site.shape.layers) == 1 and run.has_lmcache():
+        chunk_bytes = CHUNK_TOKENS * run.site.shape.token_bytes
+        for n in (2, 8):
+            client = lmcache_client(run.stack, lmcache, n, chunk_bytes)
+            contenders[f"{LMCACHE} + copy, {n} workers"] = _Bare(run, course, client, True)
+        if isinstance(lmcache, int):
+            limits[f"{LIMIT}: 256 KiB values"] = lmcache_client(run.stack, lmcache, 8, 256 << 10)
+    contenders |= {who: _Bare(run, course, client, False) for who, client in limits.items()}
+
+    for who, contender in results.interleave(contenders.items(), run.num_rounds):
+        for n in lengths:
+            # A tier keeps the long prompt of the first round, which saves room and time.
+            if tier == "cpu" or n == run.short_tokens:
+                results.add(f"{tier}: store {n} tokens", "ms", who, 1e3 * contender.store(n))
+            elif results.is_warming_up:
+                contender.store(n)
+            if tier == "cpu":
+                _restore(results, tier, who, contender, n)
+        if tier != "cpu":
+            if isinstance(contender, _Connector):
+                contender.restart()
+            for n in lengths:
+                _restore(results, tier, who, contender, n)
+    for name in [f"{tier}: {way} {n} tokens" for way in ("restore", "store") for n in lengths]:
+        if name in results.figures:
+            results.target(
+                f"{name}, share of the limit", results.ratio(name, LIMIT, OURS), ">=", 0.9
+            )
+
+
+def _restore(results: Results, tier: str, who: str, contender: _Connector | _Bare, n: int) -> None:
+    results.add(f"{tier}: restore {n} tokens", "ms", who, 1e3 * contender.restore(n))
+    if isinstance(contender, _Connector):
+        results.add(f"{tier}: steps to first token, {n}", "steps", who, contender.num_steps)
+        if tier == "cpu":
+            record_hooks(results, f"engine thread: store and reload {n}", who, contender.hook_ns)
+
+
+def judge_restores(run: Comparison, tiers: tuple[str, str]) -> None:
+    """The mean needs both tiers, so the second of them gives it."""
+    results, lengths = run.results, (run.short_tokens, run.long_tokens)
+    names = [f"{tier}: restore {n} tokens" for tier in tiers for n in lengths]
+    gains = {name: results.ratio(name, PEER, OURS) for name in names if name in results.figures}
+    for name, gain in gains.items():
+        if all(target.name != f"{name}, times the peer's speed" for target in results.targets):
+            results.target(f"{name}, times the peer's speed", gain, ">=", 1)
+    if len(gains) == len(names) and min(gains.values()) > 0:
+        mean = statistics.geometric_mean(gains.values())
+        results.target(f"{' and '.join(tiers)}: geometric mean of those", mean, ">=", 2)
+
+
+def cpu(run: Comparison) -> None:
+    _race(run, "cpu", dict.fromkeys((OURS, *PEER_SETTINGS)), None, None)
+    judge_restores(run, ("cpu", "disk"))
+    results, name = run.results, f"engine thread: store and reload {run.long_tokens}"
+    results.target(f"{name}, share of the peer's", results.ratio(name, OURS, PEER), "<=", 0.5)
+    name += ", scheduler half"
+    results.target(f"{name}, ms", results.best(name), "<=", 3)
+
+
+def disk(run: Comparison) -> None:
+    places: dict[str, str | None] = {OURS: f"{run.new_directory().as_uri()}?size=1TB"}
+    places |= {who: str(run.new_directory()) for who in list(PEER_SETTINGS)[:2]}
+    _race(run, "disk", places, run.new_directory(), run.new_directory())
+    judge_restores(run, ("cpu", "disk"))
+
+
+def redis(run: Comparison) -> None:
+    server = run.start_redis()
+    _race(run, "redis", {OURS: server.url}, server.url, server.port)
+    for n in (run.short_tokens, run.long_tokens):
+        if run.results.medians(name := f"redis: restore {n} tokens", LMCACHE):
+            gain = run.results.ratio(name, LMCACHE, OURS)
+            run.results.target(f"{name}, times LMCache's speed", gain, ">=", 1.5)

@@ -1,0 +1,194 @@
+"""The offline engine with stopwatches on it, and the configs of the connectors that it times."""
+
+import gc
+import inspect
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from vllm.distributed import parallel_state
+
+from kvferry.bench.nogpu.offloading import MemmoveStream
+from kvferry.bench.offline.engine import OfflineEngine, Result
+from kvferry.bench.offline.setup import VOCABULARY, Setup
+from kvferry.bench.offload.results import OURS
+from kvferry.bench.offload.site import Site
+from kvferry.bench.shapes import Shape
+from kvferry.connectors.vllm import plugin
+
+PEER = "OffloadingConnector"
+PEER_SETTINGS: dict[str, dict[str, object]] = {
+    f"{PEER} default": {},
+    f"{PEER} 256": {"block_size": 256},
+    f"{PEER} 256, sync loads": {"block_size": 256, "sync_load_budget_bytes": 1 << 40},
+}
+_TIMEOUT_S = 600
+_OPENMP_SPIN_S = 0.01
+
+
+def transfer_config(who: str, cpu_bytes: int, tier: str | None = None) -> dict[str, Any]:
+    """`tier` is a URL for kvferry, and a directory for the peer."""
+    if who == OURS:
+        name, extra = plugin.NAME, {"cpu_size": cpu_bytes, "tiers": [tier] if tier else []}
+    else:
+        name, extra = PEER, {"cpu_bytes_to_use": cpu_bytes} | PEER_SETTINGS[who]
+        if tier:
+            extra["spec_name"] = "TieringOffloadingSpec"
+            extra["secondary_tiers"] = [{"type": "fs", "root_dir": tier}]
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def new_prompt(num_tokens: int) -> list[int]:
+    return random.choices(range(VOCABULARY), k=num_tokens)
+
+
+class HookClock:
+    """CPU time that the engine's thread spends inside a connector, by half and hook."""
+
+    def __init__(self, scheduler_half: object, worker_half: object) -> None:
+        self._ns: Counter[str] = Counter()
+        self._thread: int | None = threading.get_ident()
+        for half, connector in (("scheduler", scheduler_half), ("worker", worker_half)):
+            for name, _ in inspect.getmembers(type(connector), inspect.isfunction):
+                if not name.startswith("_"):
+                    setattr(
+                        connector, name, self._timed(f"{half}.{name}", getattr(connector, name))
+                    )
+
+    def _timed(self, name: str, hook: Callable[..., object]) -> Callable[..., object]:
+        def timed(*args: object, **kwargs: object) -> object:
+            if (thread := self._thread) != threading.get_ident():
+                return hook(*args, **kwargs)
+            self._thread = None  # Hooks call each other.
+            # With a GPU, the peer's copies would not run on this thread.
+            started = time.thread_time_ns() - MemmoveStream.cpu_ns
+            try:
+                return hook(*args, **kwargs)
+            finally:
+                self._ns[name] += time.thread_time_ns() - MemmoveStream.cpu_ns - started
+                self._thread = thread
+
+        return timed
+
+    def take(self) -> Counter[str]:
+        """Nanoseconds since the last call."""
+        taken, self._ns = self._ns, Counter()
+        return taken
+
+
+class _Model:
+    """Runs the stand-in model, or else lets a forward pass take `pace_s` and no CPU."""
+
+    def __init__(self) -> None:
+        self.runs, self.pace_s = True, 0.0
+        self.first_start: float | None = None
+        self.last_end = 0.0
+
+    def enqueue(self, work: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        self.first_start = self.first_start or started
+        if self.runs:
+            work()
+            if torch.cuda.is_available():
+                torch.cuda.current_stream().synchronize()
+            elif time.perf_counter() - started > _OPENMP_SPIN_S:
+                time.sleep(_OPENMP_SPIN_S)  # Lets torch's threads leave the cores.
+        self.last_end = max(time.perf_counter(), self.last_end) + self.pace_s
+        return self.last_end
+
+    def finish(self, marker: float) -> None:
+        if (left_s := marker - time.perf_counter()) > 0:
+            time.sleep(left_s)
+
+
+class Answer(NamedTuple):
+    result: Result
+    wait_s: float
+    """From arrival until the first forward pass starts."""
+    first_token_s: float
+    num_steps: int
+    """From arrival to the first token."""
+    drain_s: float
+    """From the end of the last forward pass until the engine is idle."""
+
+
+class Rig(OfflineEngine):
+    def __init__(
+        self,
+        site: Site,
+        config: Mapping[str, Any] | None,
+        num_tokens: int,
+        shape: Shape | None = None,
+        **engine_args: Any,
+    ) -> None:
+        """The engine's own cache holds `num_tokens`, which one step can compute."""
+        plugin.register()
+        self._site, self._model, shape = site, _Model(), shape or site.shape
+        length = num_tokens + 2 * shape.block_tokens
+        counts = [kind.count for kind in shape.layers]
+        num_groups = sum(-(-count // min(counts)) for count in counts)
+        setup = Setup(
+            shape,
+            num_groups * (length // shape.block_tokens + 4),
+            config,
+            site.directory / "model",
+            site.layout,
+            engine_args={"max_model_len": length, "max_num_batched_tokens": length} | engine_args,
+            allocate=site.kv_memory,
+        )
+        # The peer waits at a barrier for its other ranks, of which there are none.
+        alone = mock.Mock(spec=["barrier"], world_size=1)
+        with mock.patch.multiple(parallel_state, _WORLD=alone, _TP=alone, _PP=alone, _PCP=alone):
+            super().__init__(setup, lambda: self._model)
+        self.run()
+        gc.collect()
+        gc.freeze()  # As vLLM does once it has started.
+
+    def close(self) -> None:
+        super().close()
+        gc.unfreeze()
+
+    def time_hooks(self) -> HookClock:
+        return HookClock(self.scheduler.connector, self.runners[0].connector)
+
+    def use_model(self, runs: bool, pace_s: float = 0.0) -> None:
+        self._model.runs, self._model.pace_s = runs, pace_s
+
+    def run(self, until: Callable[[], object] | None = None, timeout_s: float = _TIMEOUT_S) -> None:
+        super().run(until, timeout_s)
+
+    def forget(self) -> None:
+        """Empties and wipes vLLM's own cache, and deals every contender the same free blocks."""
+        self.run()
+        if not self.scheduler.reset_prefix_cache():
+            raise RuntimeError("The connector holds blocks although the engine is idle.")
+        self._site.wipe_kv()
+        queue = self.scheduler.kv_cache_manager.block_pool.free_block_queue
+        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=lambda block: block.block_id)
+        if self._site.scattered:
+            random.Random(0).shuffle(blocks)
+        queue.append_n(blocks)
+        time.sleep(_OPENMP_SPIN_S)
+
+    def ask(self, prompt: Sequence[int], max_tokens: int = 1) -> Answer:
+        self._model.first_start, num_steps = None, self.num_steps
+        result = self.add(prompt, max_tokens)
+        self.run(lambda: result.tokens or result.finish_reason is not None)
+        first_token, num_steps = time.perf_counter(), self.num_steps - num_steps
+        self.run()
+        drain_s = time.perf_counter() - self._model.last_end
+        if len(result.tokens) < max_tokens or not self._model.first_start:
+            raise RuntimeError(f"A request ended early: {result.finish_reason}.")
+        wait_s = self._model.first_start - result.arrival
+        return Answer(result, wait_s, first_token - result.arrival, num_steps, drain_s)
+
+    def verify(self, prompt: Sequence[int]) -> None:
+        """Has the model read every byte that an earlier request left in the engine's cache."""
+        self.use_model(True)
+        if self.ask(prompt).result.num_local_tokens != len(prompt) - 1:
+            raise RuntimeError("Loaded KV left the engine's cache before it could be verified.")

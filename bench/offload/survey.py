@@ -1,0 +1,199 @@
+"""One workload through one connector, once for each of its tiers."""
+
+import gc
+import statistics
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from kvferry.bench.copy import CHUNK_TOKENS
+from kvferry.bench.offload.clients import Course
+from kvferry.bench.offload.results import OURS
+from kvferry.bench.offload.rig import Rig, new_prompt, transfer_config
+from kvferry.bench.offload.site import Site
+from kvferry.bench.offload.workloads import Turn
+from kvferry.bench.shapes import needed_bytes
+from kvferry.connectors.config import Config
+from kvferry.connectors.sizing import DEFAULT_SHARE, Host
+from kvferry.connectors.vllm.plugin import NAME
+from kvferry.tiers.settings import ConfigError, format_size
+from kvferry.tiers.url import TierUrl
+from kvferry.worker_side.tier_channel import staging_bytes
+
+_EXTRA = "kv_connector_extra_config"
+_NUM_PROBES = 3
+
+
+@dataclass
+class Row:
+    tier: str
+    hit_ratio: float = 0.0
+    restore_median_ms: float | None = None
+    restore_p99_ms: float | None = None
+    steps_to_first_token: float | None = None
+    engine_thread_ms_per_request: float = 0.0
+    peak_memory_bytes: int = 0
+    store_gb_s: float | None = None
+    load_gb_s: float | None = None
+    store_limit_gb_s: float = 0.0
+    load_limit_gb_s: float = 0.0
+    restores: list[tuple[int, float]] = field(default_factory=list)
+    """Tokens and milliseconds of each."""
+
+    def cells(self) -> dict[str, str]:
+        def shown(value: float | None) -> str:
+            return "-" if value is None else f"{value:.1f}"
+
+        return {
+            "Hit ratio": f"{self.hit_ratio:.1%}",
+            "Restore, median ms": shown(self.restore_median_ms),
+            "Restore, p99 ms": shown(self.restore_p99_ms),
+            "Steps to first token": shown(self.steps_to_first_token),
+            "Store GB/s (limit)": f"{shown(self.store_gb_s)} ({shown(self.store_limit_gb_s)})",
+            "Load GB/s (limit)": f"{shown(self.load_gb_s)} ({shown(self.load_limit_gb_s)})",
+            "Engine's thread, ms a request": shown(self.engine_thread_ms_per_request),
+            "Peak memory": format_size(self.peak_memory_bytes),
+        }
+
+
+def _passes(site: Site, given: Mapping[str, Any]) -> tuple[list[tuple[str, Any, Any]], int]:
+    """Returns each pass's name, config and place for the limit, and the size of the CPU pool."""
+    if given["kv_connector"] != NAME:
+        size = int(given.get(_EXTRA, {}).get("cpu_bytes_to_use", 0))
+        return [(given["kv_connector"], site.confine(given), None)], size
+    config = Config.from_extra_config(given.get(_EXTRA, {}))
+    size = config.cpu_size
+    if size is None:
+        size = int(DEFAULT_SHARE * Host.inspect().container_bytes)
+
+    def one(name: str, **changes: object) -> tuple[str, Any, Any]:
+        extra = site.confine(config.model_dump() | changes)
+        place: Path | str | None = None
+        if extra["cpu_size"] == 0:
+            url = TierUrl.parse(place := extra["tiers"][0])
+            place = Path(url.path) if url.scheme == "file" else place
+        return name, {**given, _EXTRA: extra}, place
+
+    passes = [one("cpu", tiers=[])] if size else []
+    schemes = [url.scheme for url in config.urls]
+    for url, text in zip(config.urls, config.tiers, strict=True):
+        name = url.scheme if schemes.count(url.scheme) == 1 else str(url)
+        passes.append(one(name, cpu_size=0, tiers=[text]))
+    return passes + ([one("all together")] if len(passes) > 1 else []), size
+
+
+def survey(
+    site: Site,
+    config: Any,
+    turns: Sequence[Turn],
+    probe_tokens: int,
+    progress: Callable[[Sequence[Turn], str], Iterable[Turn]],
+) -> list[Row]:
+    if config is None:
+        config = transfer_config(OURS, 2 << 30, site.directory.as_uri())
+    if (
+        not isinstance(config, dict)
+        or not config.get("kv_connector")
+        or not isinstance(config.get(_EXTRA, {}), dict)
+    ):
+        raise ConfigError(
+            "--kv-transfer-config needs an object such as "
+            f'{{"kv_connector": "{NAME}", "kv_role": "kv_both", "{_EXTRA}": {{}}}}.'
+        )
+    passes, pool_bytes = _passes(site, config)
+    lengths: Counter[object] = Counter()
+    for number, turn in enumerate(turns):
+        lengths[number if turn.chat is None else ~turn.chat] += turn.num_tokens
+    longest, token_bytes = max(probe_tokens, *lengths.values()), site.shape.token_bytes
+    distinct = sum(length for _, length in {p for turn in turns for p in turn.passages})
+    num_stored = sum("file:" in str(c) or "root_dir" in str(c) for _, c, _ in passes)
+    site.require(
+        longest * token_bytes,
+        pool_bytes + staging_bytes(CHUNK_TOKENS * token_bytes) + 3 * probe_tokens * token_bytes,
+        num_stored * (distinct + 2 * _NUM_PROBES * probe_tokens) * token_bytes,
+    )
+    rows = []
+    for name, pass_config, place in passes:
+        rows.append(row := Row(name))
+        Rig(site, None, longest).close()  # Allocates the KV cache, which is not the connector's.
+        with _watching_memory(row), closing(Rig(site, pass_config, longest)) as rig:
+            _replay(rig, row, progress(turns, name))
+            _probe(rig, row, site, probe_tokens)
+        del rig
+        gc.collect()
+        _measure_limit(site, row, place, needed_bytes(site.shape, probe_tokens))
+    return rows
+
+
+@contextmanager
+def _watching_memory(row: Row) -> Iterator[None]:
+    process, done = psutil.Process(), threading.Event()
+    gc.collect()
+    before = process.memory_info().rss
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            row.peak_memory_bytes = max(row.peak_memory_bytes, process.memory_info().rss - before)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _replay(rig: Rig, row: Row, turns: Iterable[Turn]) -> None:
+    clock, lengths, steps = rig.time_hooks(), [], []
+    chats: dict[int | None, list[int]] = {}
+    for turn in turns:
+        prompt = chats.get(turn.chat, []) + turn.text()
+        rig.forget()
+        answer = rig.ask(prompt, turn.output_tokens)
+        lengths.append(len(prompt))
+        if turn.chat is not None:
+            chats[turn.chat] = prompt + answer.result.tokens
+        if answer.result.num_loaded_tokens:
+            row.restores.append((answer.result.num_loaded_tokens, 1e3 * answer.wait_s))
+            steps.append(answer.num_steps)
+    row.hit_ratio = sum(tokens for tokens, _ in row.restores) / sum(lengths)
+    row.engine_thread_ms_per_request = clock.take().total() / len(lengths) / 1e6
+    if steps:
+        quantiles = np.percentile([ms for _, ms in row.restores], [50, 99])
+        row.restore_median_ms, row.restore_p99_ms = map(float, quantiles)
+        row.steps_to_first_token = statistics.median(steps)
+
+
+def _probe(rig: Rig, row: Row, site: Site, num_tokens: int) -> None:
+    """Times a new prompt both ways. What does not come back does not count as stored."""
+    stores, loads = [], []
+    for _ in range(_NUM_PROBES):
+        prompt = new_prompt(num_tokens + 1)
+        rig.forget()
+        stored = rig.ask(prompt)
+        rig.forget()
+        loaded = rig.ask(prompt)
+        if gigabytes := needed_bytes(site.shape, loaded.result.num_loaded_tokens) / 1e9:
+            stores.append(gigabytes / stored.drain_s)
+            loads.append(gigabytes / loaded.wait_s)
+    if loads:
+        row.store_gb_s, row.load_gb_s = statistics.median(stores), statistics.median(loads)
+
+
+def _measure_limit(site: Site, row: Row, place: Path | str | None, num_bytes: int) -> None:
+    with ExitStack() as stack:
+        course = Course(stack, site, num_bytes)
+        for client in course.limits(place).values():
+            times = [
+                (course.write(client, num_bytes), course.read(client, num_bytes))
+                for _ in range(_NUM_PROBES)
+            ]
+            store, load = map(float, num_bytes / 1e9 / np.median(times, axis=0))
+            row.store_limit_gb_s = max(row.store_limit_gb_s, store)
+            row.load_limit_gb_s = max(row.load_limit_gb_s, load)
