@@ -4,16 +4,22 @@ A request hits its leading blocks that are all cached. It arrives and ends in on
 """
 
 import heapq
+import random
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from kvferry.bench.traces import Record, TraceError, read_trace
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.learnt import POLICIES
 from kvferry.scheduler_side.policy import Policy
+from kvferry.scheduler_side.share import Share
+from kvferry.tiers.disk.catalog import Catalog
 
 OPTIMUM = "optimum"
 MAX_BLOCKS = 20_000_000
+_START_NS = 1 << 60
 
 
 def load(path: Path) -> list[Record]:
@@ -37,10 +43,15 @@ def count_blocks(records: Sequence[Record]) -> int:
     return len({name for record in records for name in record.hash_ids})
 
 
-def hit_ratio(records: Sequence[Record], capacity_tokens: int, policy: str) -> float:
+def hit_ratio(
+    records: Sequence[Record], capacity_tokens: int, policy: str, disk_engines: int = 0
+) -> float:
+    """Of CPU memory, or else of a disk tier that so many engines share."""
     capacity = min(capacity_tokens // records[0].block_tokens, count_blocks(records))
     if policy == OPTIMUM:
         hits = _replay_optimum(records, capacity)
+    elif disk_engines:
+        hits = _replay_disk(records, capacity, POLICIES[policy], disk_engines)
     else:
         hits = _replay(records, capacity, POLICIES[policy]())
     hit_tokens = sum(
@@ -78,6 +89,45 @@ def _replay(records: Sequence[Record], capacity: int, policy: Policy) -> Iterabl
                 index.publish(entry)
                 index.unpin(entry)
     index.assert_idle()
+
+
+def _replay_disk(
+    records: Sequence[Record], capacity: int, policy: type[Policy], num_engines: int
+) -> Iterable[int]:
+    """Uses the tier's catalog, without files. Each request goes to an engine at random."""
+    now_ns, num_evictions = _START_NS, 0
+    engines = [(policy(lambda: now_ns / 1e9), Share(capacity)) for _ in range(num_engines)]
+    rng = random.Random(0)
+    held: set[str] = set()
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        closing(Catalog(Path(directory, "catalog"), timeout_s=0)) as catalog,
+    ):
+        catalog.build([])
+        for record in records:
+            keys = [f"{0:016}-{name % 16**32:032x}" for name in record.hash_ids]
+            yield next((n for n, key in enumerate(keys) if key not in held), len(keys))
+            elapsed_ns = min(int((record.timestamp - records[0].timestamp) * 1e6), 1 << 62)
+            now_ns = max(now_ns + len(keys) + 1, _START_NS + elapsed_ns)
+            engine, share = rng.choice(engines)
+            own = set(keys[:capacity])
+            new = own - held
+            if (excess := len(held) + len(new) - capacity) > 0:
+                oldest = catalog.victims(excess + len(own) - len(new), skip=0)
+                victims = [key for key, _ in oldest if key not in own][:excess]
+                catalog.remove(victims)
+                held.difference_update(victims)
+                num_evictions += excess
+            catalog.add([(key, 1, now_ns) for key in new])
+            held |= new
+            share.note_writes(len(new))
+            num_whole = record.input_length // record.block_tokens
+            visit = engine.begin(keys[:num_whole], 0)
+            engine.end(visit, keys[num_whole:], 0)
+            offsets_s = engine.offsets_s(visit, share.num_slots(num_evictions))
+            catalog.keep(
+                {k: now_ns + int(offsets_s[visit.part(n)] * 1e9) - n for n, k in enumerate(keys)}
+            )
 
 
 def _replay_optimum(records: Sequence[Record], capacity: int) -> Iterable[int]:

@@ -38,6 +38,10 @@ def sim(
     token_size: Annotated[
         str | None, typer.Option(help="The same, from a token's KV size, such as 128KiB.")
     ] = None,
+    disk_engines: Annotated[
+        int,
+        typer.Option(min=0, max=64, help="Replays a disk tier that so many engines share."),
+    ] = 0,
     plot: Annotated[
         Path | None, typer.Option(help="Where the plot goes. Default: hit-ratio.png, for a table.")
     ] = None,
@@ -63,7 +67,7 @@ def sim(
     capacities = sorted(set(capacities or _sweep(records)))
     ratios: dict[str, list[float]] = {name: [] for name in policies}
     for name, capacity in with_progress(list(product(policies, capacities)), "Replaying"):
-        ratios[name].append(hit_ratio(records, capacity, name))
+        ratios[name].append(hit_ratio(records, capacity, name, disk_engines))
 
     if as_json:
         results = [

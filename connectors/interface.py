@@ -162,8 +162,20 @@ class TierDirectory(Protocol):
 
     def look_up(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> Lookup: ...
 
-    def touch(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> None:
-        """A prompt has been written: marks its chunks as used together, in the background."""
+    def touch(
+        self,
+        namespace: str,
+        shards: Sequence[str],
+        keys: Sequence[bytes],
+        offsets_s: Mapping[int, Sequence[float]],
+    ) -> None:
+        """A prompt has been written: marks its chunks as used together, in the background.
+
+        `offsets_s` gives, by tier, how much later than now each key counts as used.
+        """
+
+    def num_evictions(self, tier: int) -> int:
+        """Of values, one per shard, by every engine that uses the tier."""
 
     def note_fault(self, tier: int, cause: Cause, detail: str) -> None: ...
 

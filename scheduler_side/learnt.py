@@ -43,8 +43,8 @@ class Learnt(Policy):
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, max_history: int = MAX_HISTORY
     ) -> None:
-        super().__init__()
-        self._clock, self._max_history = clock, max_history
+        super().__init__(clock)
+        self._max_history = max_history
         self._model = ReuseModel()
         self._history: dict[Hashable, _Span] = {}
         self._num_waiting = 0
@@ -86,9 +86,8 @@ class Learnt(Policy):
         visit.bonuses = self._bonuses(visit, capacity)
 
     @override
-    def offsets_s(self, visit: Visit, capacity: int) -> list[float] | None:
-        bonuses = self._bonuses(visit, capacity)
-        return [bonus * self._tick_s for bonus in bonuses] if any(bonuses) else None
+    def offsets_s(self, visit: Visit, capacity: int) -> list[float]:
+        return [bonus * self._tick_s for bonus in self._bonuses(visit, capacity)]
 
     def _bonuses(self, visit: Visit, capacity: int) -> Bonuses:
         known, new, tail = (self._model.bonus(_kind(visit, part), capacity) for part in range(3))
@@ -139,8 +138,8 @@ class Learnt(Policy):
         then_s, then = self._last_update
         self._last_update = now_s, now = self._clock(), self._now
         self._tick_lengths_s.append((now_s - then_s) / (now - then))
-        # A mean would let one idle night stretch the bonuses of the whole morning.
-        self._tick_s = median(self._tick_lengths_s)
+        # Too long a bonus holds room for nothing, so neither a lull nor its end may stretch them.
+        self._tick_s = min(median(self._tick_lengths_s), self._tick_lengths_s[-1])
 
 
 POLICIES: dict[str, type[Policy]] = {"learnt": Learnt, "lru": LRU}

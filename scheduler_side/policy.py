@@ -5,7 +5,8 @@ the highest rank that any request gave it, and the lowest rank is evicted first.
 ranks fall from head to tail, so a prefix never goes before what depends on it.
 """
 
-from collections.abc import Hashable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 Ids = Sequence[Hashable]
@@ -37,9 +38,10 @@ class Visit:
 
 
 class Policy:
-    """Its clock ticks once for each position that a request uses."""
+    """Its time is in ticks: one for each position that a request uses."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._now = 0
 
     def begin(self, prompt_ids: Ids, capacity: int) -> Visit:
@@ -52,9 +54,9 @@ class Policy:
         self._now += len(tail_ids) + 1
         visit.time, visit.has_tail = self._now, bool(tail_ids)
 
-    def offsets_s(self, visit: Visit, capacity: int) -> list[float] | None:
-        """Each part's bonus for a tier of that capacity, in seconds. None if all are zero."""
-        return None
+    def offsets_s(self, visit: Visit, capacity: int) -> list[float]:
+        """Each part's bonus for a tier of that capacity, in seconds."""
+        return [0.0, 0.0, 0.0]
 
 
 class LRU(Policy):

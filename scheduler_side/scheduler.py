@@ -22,6 +22,7 @@ from kvferry.scheduler_side.planner import Candidate, Planner
 from kvferry.scheduler_side.policy import Policy, Visit
 from kvferry.scheduler_side.prompt import Prompt
 from kvferry.scheduler_side.recorder import Recorder
+from kvferry.scheduler_side.share import Share
 from kvferry.scheduler_side.tracked import Tracked
 from kvferry.scheduler_side.visits import Visits
 
@@ -48,7 +49,8 @@ class Scheduler(SchedulerHalf):
         self._geometry, self._tiers, self._clock = geometry, tiers, clock
         self._num_ranks, self._writes_tiers = num_ranks, writes_tiers
         self.index = Index(observer)
-        self._visits = Visits(geometry, self.index, policy, recorder, tier_slots or {})
+        self._visits = Visits(geometry, self.index, policy, recorder)
+        self._shares = {tier: Share(num_slots) for tier, num_slots in (tier_slots or {}).items()}
         self.ledger = Ledger(self.index, blocks, num_ranks)
         self.samples: deque[Sample] = deque(maxlen=1 << 16)
         """Measurements, for whoever cares to take them."""
@@ -61,7 +63,7 @@ class Scheduler(SchedulerHalf):
         self._hellos: dict[int, Hello] = {}
         self._epoch = 0
         self._requests: dict[str, Tracked] = {}
-        self._touch_after: list[tuple[int, list[bytes]]] = []
+        self._touch_after: list[tuple[int | None, list[bytes], dict[int, list[float]]]] = []
         self._plan = Plan()
         self._step = 0
         self._confirmed_step = 0
@@ -174,6 +176,8 @@ class Scheduler(SchedulerHalf):
             )
             if any(chunk.tiers for chunk in transfer.chunks):
                 tracked.last_tier_store = store_id
+                for tier, share in self._shares.items():
+                    share.note_writes(sum(tier in chunk.tiers for chunk in transfer.chunks))
 
     @override
     def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
@@ -189,19 +193,23 @@ class Scheduler(SchedulerHalf):
         if not (self._tiers.usable() and prompt and visit):
             return False
         keys = prompt.keys(prompt.ends())
-        if tracked.last_tier_store is not None:
-            self._touch_after.append((tracked.last_tier_store, keys))
+        offsets_s = {}
+        for tier, share in self._shares.items():
+            num_evictions = self._tiers.num_evictions(tier) // len(self._matcher.shards)
+            offsets_s[tier] = self._visits.offsets_s(visit, prompt, share.num_slots(num_evictions))
+        if tracked.last_tier_store is not None or any(map(any, offsets_s.values())):
+            self._touch_after.append((tracked.last_tier_store, keys, offsets_s))
             self._touch_written_prompts()
         return not self.ledger.keys_being_written.isdisjoint(keys)
 
     def _touch_written_prompts(self) -> None:
         """A head is written before its tail, so a tier would otherwise evict it first."""
         waiting, self._touch_after = self._touch_after, []
-        for store_id, keys in waiting:
-            if self.ledger.is_open(store_id):
-                self._touch_after.append((store_id, keys))
+        for store_id, keys, offsets_s in waiting:
+            if store_id is not None and self.ledger.is_open(store_id):
+                self._touch_after.append((store_id, keys, offsets_s))
             else:
-                self._tiers.touch(self._matcher.namespace, self._matcher.shards, keys)
+                self._tiers.touch(self._matcher.namespace, self._matcher.shards, keys, offsets_s)
 
     @override
     def update_connector_output(self, output: Output) -> None:

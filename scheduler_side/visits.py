@@ -4,7 +4,6 @@ A visit outlasts preemption and failed loads, which would otherwise look like re
 """
 
 import time
-from collections.abc import Mapping
 
 from kvferry.connectors.records import Geometry, Request
 from kvferry.scheduler_side.index import Index
@@ -20,10 +19,9 @@ class Visits:
         index: Index,
         policy: Policy,
         recorder: Recorder | None,
-        tier_slots: Mapping[int, int],
     ) -> None:
         self._geometry, self._index, self._policy = geometry, index, policy
-        self._recorder, self._tier_slots = recorder, tier_slots
+        self._recorder = recorder
         self._group_id = min(geometry.groups)
         # A recurrent group has a state at few positions, and is left out.
         self._slots_per_position = sum(not g.recurrent for g in geometry.groups.values()) or 1
@@ -57,14 +55,11 @@ class Visits:
     def rank(self, visit: Visit, end: int) -> int:
         return visit.rank(self._position(end))
 
-    def offsets_s(self, visit: Visit, prompt: Prompt) -> dict[int, list[float]]:
-        """For the tiers that should not just use LRU, the bonus of each of the prompt's keys."""
-        offsets = {}
-        for tier, num_slots in self._tier_slots.items():
-            if by_part := self._policy.offsets_s(visit, num_slots // self._slots_per_position):
-                by_end = [by_part[visit.part(self._position(end))] for end in prompt.ends()]
-                offsets[tier] = [offset for offset in by_end for _ in self._geometry.groups]
-        return offsets
+    def offsets_s(self, visit: Visit, prompt: Prompt, num_slots: int) -> list[float]:
+        """The bonus of each of the prompt's keys, in a tier of that size."""
+        by_part = self._policy.offsets_s(visit, num_slots // self._slots_per_position)
+        by_end = [by_part[visit.part(self._position(end))] for end in prompt.ends()]
+        return [offset for offset in by_end for _ in self._geometry.groups]
 
     @property
     def _capacity(self) -> int:

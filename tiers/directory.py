@@ -33,15 +33,21 @@ class Lookup:
         shards: Sequence[str],
         keys: Sequence[bytes],
         asked: list["_Watch"],
-        measures: bool,
+        offsets_s: Mapping[int, Sequence[float]] | None,
     ) -> None:
         self._namespace, self._shards, self._keys = namespace, shards, keys
         self._asked = asked
         self._answers: dict[int, Set[bytes]] = {}
-        self.measures = measures
+        self.offsets_s = offsets_s
+        """Set for a touch, which has no answers."""
 
     def ask(self, number: int, tier: Tier) -> None:
         names = [tier_key(self._namespace, s, key) for key in self._keys for s in self._shards]
+        if self.offsets_s is not None:
+            offsets_s = self.offsets_s.get(number) or [0.0] * len(self._keys)
+            tier.keep(names, [offset for offset in offsets_s for _ in self._shards])
+            self.skip(number)
+            return
         found, width = tier.contains(names), len(self._shards)
         self._answers[number] = {
             key for n, key in enumerate(self._keys) if all(found[n * width : (n + 1) * width])
@@ -125,12 +131,13 @@ class _Watch:
     def _try(self, lookup: Lookup | None) -> bool:
         started = self._busy_since = time.monotonic()
         try:
-            if not lookup or lookup.measures:
+            if not lookup or lookup.offsets_s is not None:
                 self._measure()
             if lookup:
                 asked = time.monotonic()
                 lookup.ask(self.number, self._tier)
-                self.lookup_s.append(time.monotonic() - asked)
+                if lookup.offsets_s is None:
+                    self.lookup_s.append(time.monotonic() - asked)
             else:
                 self._tier.contains([_PROBE_KEY])
             if started - self._measured > _MEASURE_S:  # Other engines fill the tier too.
@@ -173,16 +180,30 @@ class Directory:
         return [watch.number for watch in self.watches if watch.is_usable()]
 
     def look_up(
-        self, namespace: str, shards: Sequence[str], keys: Sequence[bytes], measures: bool = False
+        self,
+        namespace: str,
+        shards: Sequence[str],
+        keys: Sequence[bytes],
+        offsets_s: Mapping[int, Sequence[float]] | None = None,
     ) -> Lookup:
         asked = [watch for watch in self.watches if watch.is_usable()]
-        lookup = Lookup(namespace, shards, keys, asked, measures)
+        lookup = Lookup(namespace, shards, keys, asked, offsets_s)
         for watch in asked:
             watch.queue.put(lookup)
         return lookup
 
-    def touch(self, namespace: str, shards: Sequence[str], keys: Sequence[bytes]) -> None:
-        self._last_touch = self.look_up(namespace, shards, keys, measures=True)
+    def touch(
+        self,
+        namespace: str,
+        shards: Sequence[str],
+        keys: Sequence[bytes],
+        offsets_s: Mapping[int, Sequence[float]],
+    ) -> None:
+        self._last_touch = self.look_up(namespace, shards, keys, offsets_s)
+
+    def num_evictions(self, tier: int) -> int:
+        usage = self.watches[tier].usage
+        return usage.num_evictions if usage else 0
 
     def is_settled(self) -> bool:
         """Whether each tier's usage takes in all that has been written."""

@@ -59,6 +59,14 @@ class Tier(ABC):
         Keys come in prompt order, so a tier that evicts should let later ones go first.
         """
 
+    def keep(self, keys: Sequence[str], offsets_s: Sequence[float]) -> None:
+        """A request has ended: each key counts as used that long after now, or before it.
+
+        This overrides the request's own lookups and writes, but not an earlier `keep` that gave
+        a later time. A tier that cannot order its values so marks them as just used.
+        """
+        self.contains(keys)
+
     @abstractmethod
     def read(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int]:
         """Reads each value into the start of its buffer, and returns the lengths.

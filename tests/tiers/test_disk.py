@@ -497,7 +497,7 @@ class TestDirectory:
         foreign += [root / "notes", root / "transit" / "notes", root / "chunks" / f"{key(0)}.bak"]
         for path in foreign:
             path.write_text("mine")
-        query(root, "INSERT INTO chunks VALUES ('../notes', 4, 0)")
+        query(root, "INSERT INTO chunks (key, length, used_ns) VALUES ('../notes', 4, 0)")
         fill(tier, range(20))
         tier.delete([key(0)])
         with pytest.raises(ValueError, match="not a chunk's key"):

@@ -24,7 +24,9 @@ Row = tuple[str, int, int]
 """A key, the length of its file, and the time of its last use in nanoseconds."""
 
 _SCHEMA = """
-CREATE TABLE chunks (key TEXT PRIMARY KEY, length INTEGER, used_ns INTEGER) WITHOUT ROWID;
+CREATE TABLE chunks (
+    key TEXT PRIMARY KEY, length INTEGER, used_ns INTEGER, kept_ns INTEGER DEFAULT 0
+) WITHOUT ROWID;
 CREATE INDEX eviction_order ON chunks (used_ns);
 CREATE TABLE summary (boot_id TEXT, num_chunks INTEGER, num_bytes INTEGER, num_evictions INTEGER);
 CREATE TRIGGER added AFTER INSERT ON chunks BEGIN
@@ -35,7 +37,8 @@ CREATE TRIGGER replaced AFTER UPDATE OF length ON chunks BEGIN
     UPDATE summary SET num_bytes = num_bytes + new.length - old.length; END;
 """
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-_IS_CURRENT = "SELECT boot_id = ? AND num_evictions >= 0 FROM summary"
+_IS_CURRENT = """SELECT boot_id = ? AND num_evictions >= 0 FROM summary
+    WHERE NOT EXISTS (SELECT kept_ns FROM chunks WHERE false)"""
 _NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_NOMEM")
 
 
@@ -74,7 +77,7 @@ class Catalog:
 
     def add(self, rows: Sequence[Row]) -> None:
         self._db.execute(
-            """INSERT INTO chunks
+            """INSERT INTO chunks (key, length, used_ns)
             SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),
                 json_extract(value, '$[2]') FROM json_each(?) WHERE true
             ON CONFLICT (key) DO UPDATE
@@ -84,10 +87,20 @@ class Catalog:
 
     def mark_used(self, used_ns: dict[str, int]) -> None:
         self._db.execute(
-            """INSERT INTO chunks SELECT chunks.key, length, value
+            """INSERT INTO chunks (key, length, used_ns) SELECT chunks.key, length, value
             FROM json_each(?) AS uses CROSS JOIN chunks USING (key) WHERE value > used_ns
             ON CONFLICT (key) DO UPDATE SET used_ns = excluded.used_ns""",
             [json.dumps(used_ns)],
+        )
+
+    def keep(self, kept_ns: dict[str, int]) -> None:
+        """Dates each chunk by the latest time that it was ever given here, past or future."""
+        self._db.execute(
+            """INSERT INTO chunks (key, kept_ns) SELECT chunks.key, max(kept_ns, value)
+            FROM json_each(?) AS uses CROSS JOIN chunks USING (key) WHERE true
+            ON CONFLICT (key) DO UPDATE
+            SET used_ns = excluded.kept_ns, kept_ns = excluded.kept_ns""",
+            [json.dumps(kept_ns)],
         )
 
     def remove(self, keys: Sequence[str]) -> None:

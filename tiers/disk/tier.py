@@ -76,7 +76,8 @@ class DiskTier(Tier):
             raise unwritable(url, error.filename or self._files.root, error) from None
         self._reader = CatalogReader(self._files.catalog)
         self._usage = (0, 0)
-        self._lookups: deque[dict[str, int]] = deque(maxlen=_MAX_UNRECORDED_LOOKUPS)
+        self._lookups: deque[tuple[dict[str, int], bool]] = deque(maxlen=_MAX_UNRECORDED_LOOKUPS)
+        """Times of use that are yet to be recorded, and whether they came from `keep`."""
         self._started, self._wake, self._closed = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._tend, name="kvferry-disk", daemon=True)
         self._thread.start()
@@ -93,9 +94,15 @@ class DiskTier(Tier):
         if found is None:
             found = {key for key in keys if self._files.length(key)}
         if uses:
-            self._lookups.append(uses)
+            self._lookups.append((uses, False))
             self._wake.set()
         return [key in found for key in keys]
+
+    def keep(self, keys: Sequence[str], offsets_s: Sequence[float]) -> None:
+        now_ns = _stamp(keys)
+        times = {key: now_ns[key] + int(s * 1e9) for key, s in zip(keys, offsets_s, strict=True)}
+        self._lookups.append((times, True))
+        self._wake.set()
 
     def read(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int]:
         lengths = [self._files.read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
@@ -237,12 +244,20 @@ class DiskTier(Tier):
 
     def _record_uses(self, catalog: Catalog) -> None:
         uses: dict[str, int] = {}
+        kept: dict[str, int] = {}
         for _ in range(len(self._lookups)):
-            uses.update(self._lookups.popleft())
-        items = list(uses.items())
+            times, is_keep = self._lookups.popleft()
+            if is_keep:
+                for key, ns in times.items():
+                    kept[key] = max(ns, kept.get(key, ns))
+                    uses.pop(key, None)
+            else:
+                uses.update(times)
         with _unless_full():
-            for start in range(0, len(items), _USES_PER_COMMIT):
-                catalog.mark_used(dict(items[start : start + _USES_PER_COMMIT]))
+            for record, times in ((catalog.keep, kept), (catalog.mark_used, uses)):
+                items = list(times.items())
+                for start in range(0, len(items), _USES_PER_COMMIT):
+                    record(dict(items[start : start + _USES_PER_COMMIT]))
 
     def _tend(self) -> None:
         """Does what start-up and lookups must not wait for. Faults surface in `write`."""
