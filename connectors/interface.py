@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Protocol
 
 from kvferry.connectors.messages import Cause, Output, Plan, Receipts, Report
-from kvferry.connectors.records import Request, Step, Tokens
+from kvferry.connectors.records import Boundary, Request, Step, Tokens
 
 NULL_BLOCK = 0
 """The block id at a position whose KV the engine does not keep. It is never copied."""
@@ -59,10 +59,13 @@ class SchedulerHalf(ABC):
         """Takes in what the ranks reported, and releases whatever is no longer in use."""
 
     @abstractmethod
-    def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
+    def finish_request(
+        self, request_id: str, num_settled_tokens: int, boundaries: Sequence[Boundary] = ()
+    ) -> bool:
         """The request ended or was aborted, in any state. Its blocks are about to be freed.
 
-        If it was running, the KV of its first `num_settled_tokens` is complete.
+        If it was running, the KV of its first `num_settled_tokens` is complete, as are
+        the recurrent states in `boundaries`.
         Returns whether some of its chunks are still on their way to a tier.
         """
 

@@ -75,8 +75,8 @@ class Request:
     may_store: bool = True
     handoff_tokens: int = 0
     """If the prompt passes between engines: where one more chunk ends, which may be short."""
-    handoff_wait_s: float = 0.0
-    """How long to wait for the other engine's chunks to appear."""
+    handoff_wait_s: float | None = None
+    """On the receiving side: how long to wait for the other engine's chunks to appear."""
 
 
 class Boundary(NamedTuple):

@@ -87,7 +87,7 @@ class Matcher:
         if in_doubt and prompt.longest_hit(start, is_coming) > hit:
             return None
         # A decode engine exists to be spared prefills, however slow the hand-off.
-        is_handed_over = tracked.request.handoff_wait_s > 0
+        is_handed_over = tracked.request.handoff_wait_s is not None
         tracked.skipped = {}
         for tier in () if is_handed_over else reversed(list(held)):
             hit = self._skip_if_slow(tracked, prompt, range(start, hit), tier)

@@ -70,7 +70,7 @@ class Scheduler(SchedulerHalf):
 
     @override
     def add_request(self, request: Request) -> None:
-        tracked = Tracked(request, self._clock() + request.handoff_wait_s)
+        tracked = Tracked(request, self._clock() + (request.handoff_wait_s or 0))
         tracked.lookup = self._matcher.start_lookup(tracked)
         self._visits.add(request)
         self._requests[request.request_id] = tracked
@@ -180,7 +180,9 @@ class Scheduler(SchedulerHalf):
                     share.note_writes(sum(tier in chunk.tiers for chunk in transfer.chunks))
 
     @override
-    def finish_request(self, request_id: str, num_settled_tokens: int) -> bool:
+    def finish_request(
+        self, request_id: str, num_settled_tokens: int, boundaries: Sequence[Boundary] = ()
+    ) -> bool:
         tracked = self._requests.pop(request_id)
         self._costs.forget(request_id)
         if self.ledger.abort_receive(request_id):
@@ -189,7 +191,7 @@ class Scheduler(SchedulerHalf):
             self._visits.begin(request_id, prompt)
         visit = self._visits.end(tracked.request, tracked.prompt, num_settled_tokens)
         # From the start: the pool may have evicted the head, or had no room, while it ran.
-        self._store(tracked, 0, num_settled_tokens, visit=visit)
+        self._store(tracked, 0, num_settled_tokens, boundaries, visit)
         if not (self._tiers.usable() and prompt and visit):
             return False
         keys = prompt.keys(prompt.ends())
@@ -258,6 +260,10 @@ class Scheduler(SchedulerHalf):
         for tracked in self._requests.values():
             tracked.stale = True
             tracked.lookup = tracked.next_lookup = None
+
+    @property
+    def namespace(self) -> str:
+        return self._matcher.namespace
 
     @property
     @override

@@ -26,9 +26,9 @@ class Copier:
         self.slot_bytes = geometry.slot_bytes(self._block_bytes)
         self._lanes = {to_host: Lane(device, to_host=to_host) for to_host in (False, True)}
 
-    def layout_digest(self) -> str:
+    def layout_digest(self, kernels: str) -> str:
         layout = [(group_id, table.describe()) for group_id, table in self._tables.items()]
-        return hashlib.sha256(repr(layout).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((layout, kernels)).encode()).hexdigest()[:32]
 
     def num_bytes(self, chunk: Chunk) -> int:
         """This rank's share of the whole chunk."""

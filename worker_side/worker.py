@@ -37,6 +37,8 @@ class Rank(NamedTuple):
     """Ranks with the same shard hold the same bytes."""
     engine: str | None = None
     """If there are such ranks: a name by which they find each other."""
+    kernels: str = ""
+    """Whatever else decides how this rank encodes its KV."""
 
 
 class Worker(WorkerHalf):
@@ -73,7 +75,7 @@ class Worker(WorkerHalf):
             pool = stack.enter_context(
                 closing(HostMemory(device, num_slots, copier.slot_bytes, fd))
             )
-            shard = f"{rank.shard}/{copier.layout_digest()}"
+            shard = f"{rank.shard}/{copier.layout_digest(rank.kernels)}"
             self._hello = Hello(rank.number, num_slots, shard)
             outbox = self._outbox = Outbox(self._hello)
             for number, tier in enumerate(tiers):

@@ -1,9 +1,14 @@
 """vLLM's block tables and reference counts, behind the `BlockPool` interface."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import BlockHash, make_block_hash_with_group_id
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.request import Request
+
+from kvferry.connectors.records import Boundary
 
 
 class VllmBlockPool:
@@ -23,10 +28,30 @@ class VllmBlockPool:
     def unpin(self, block_ids: Sequence[int]) -> None:
         self._pool.free_blocks(map(self._pool.blocks.__getitem__, reversed(block_ids)))
 
+    def final_states(self, request: Request, num_settled_tokens: int) -> list[Boundary]:
+        """The latest recurrent states that decoding passed. vLLM keeps but does not offer them."""
+        states = []
+        for group_id, manager in enumerate(self._tables.single_type_managers):
+            if isinstance(manager, MambaManager) and manager.keep_decode_resume_state:
+                position = manager._decode_resume_block_idx(
+                    request.request_id, max(0, num_settled_tokens), request.num_prompt_tokens
+                )
+                if position is not None:
+                    [block_id] = self.block_ids(
+                        request.request_id, group_id, range(position, position + 1)
+                    )
+                    states.append(Boundary(group_id, block_id, (position + 1) * manager.block_size))
+        return states
+
     def holds(self, block_id: int, group_id: int, block_hash: BlockHash) -> bool:
         named = make_block_hash_with_group_id(block_hash, group_id)
         return self._pool.blocks[block_id].block_hash == named
 
-    def forget_contents(self) -> None:
-        """Empties vLLM's prefix cache, even of blocks that are in use."""
+    def forget_contents(self, requests: Iterable[Request]) -> None:
+        """Empties vLLM's prefix cache, even of blocks that are in use, now and as they fill."""
+        for request in requests:
+            if request.num_computed_tokens:  # Its later hashes chain from these.
+                request.block_hashes[:] = [
+                    BlockHash(secrets.token_bytes(len(h))) for h in request.block_hashes
+                ]
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})

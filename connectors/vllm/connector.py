@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any, cast
 
@@ -67,6 +68,11 @@ class _ReportMetadata(KVConnectorWorkerMetadata):
 
 
 _HIT_SOURCES = {"cpu": CacheHitSource.HOST, "file": CacheHitSource.DISK}
+
+
+@cache
+def _warn_of_foreign_handoffs() -> None:
+    logger.warning("A prefill engine has another fingerprint, so its prompts are computed again.")
 
 
 def _plan(metadata: KVConnectorMetadata) -> Plan:
@@ -181,7 +187,9 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def on_new_request(self, request: Request) -> None:
-        params = read_params(request, self._config.handoff_timeout_s)
+        params = read_params(request, self._config.handoff_timeout_s, self.scheduler.namespace)
+        if params.is_foreign:
+            _warn_of_foreign_handoffs()
         params = params._replace(is_prefill=params.is_prefill and self._hands_off)
         self._requests[request.request_id] = request, params
         if params.num_ignored:
@@ -202,7 +210,7 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
                 self._scopes.of(request),
                 params.may_store and hashes_hold,
                 handoff_tokens,
-                params.wait_s or 0.0,
+                params.wait_s,
             )
         )
 
@@ -285,10 +293,13 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
         _, params = self._requests.pop(request.request_id)
-        is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens)
+        states = self._blocks.final_states(request, num_settled_tokens)
+        is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens, states)
         wait_s = self._config.handoff_timeout_s if is_writing else 0.0
         # The request's blocks go at once. Pins hold whatever is still being copied.
-        return False, handoff_params(wait_s) if params.is_prefill else None
+        return False, handoff_params(
+            wait_s, self.scheduler.namespace
+        ) if params.is_prefill else None
 
     @override
     def has_pending_push_work(self) -> bool:
@@ -306,7 +317,11 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self.scheduler.reset()
         self._scopes.reset()
         # vLLM calls this even if its own reset failed. Its old blocks must not be stored anew.
-        self._blocks.forget_contents()
+        self._blocks.forget_contents(request for request, _ in self._requests.values())
+        if self._config.tiers:
+            logger.warning(
+                "After a connector reset, stored KV is private until the engine restarts."
+            )
         if self._events:
             self._events.cleared()
         return True

@@ -16,6 +16,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -54,7 +56,8 @@ _weight_digests: dict[str, Future[list[str]]] = {}
 
 def started_ns(config: VllmConfig) -> int:
     """A moment before any weights were loaded: vLLM's instance id is its config's birth time."""
-    return int(config.instance_id) if config.instance_id.isdigit() else 0
+    born = config.instance_id.partition("_")[0]  # Ray adds the data-parallel rank.
+    return int(born) if born.isdigit() else 0
 
 
 def start_hashing_weights(config: VllmConfig) -> Future[list[str]]:
@@ -77,6 +80,13 @@ def _digest_weights(config: VllmConfig) -> list[str]:
     return [_digest_model(model, load, started_ns(config)) for model, load in _models(config)]
 
 
+def cached_snapshot(repo_id: str, revision: str | None = None, cache_dir: str | None = None) -> str:
+    # vLLM downloads only some of a repository's files, so none may be required.
+    return snapshot_download(
+        repo_id, revision=revision, cache_dir=cache_dir, allow_patterns=[], local_files_only=True
+    )
+
+
 def _digest_model(model: ModelConfig, load: LoadConfig, not_after_ns: int) -> str:
     if str(load.load_format).lower() not in _FILE_FORMATS:
         raise Unidentified(f"load_format={load.load_format} does not read local weight files")
@@ -85,13 +95,13 @@ def _digest_model(model: ModelConfig, load: LoadConfig, not_after_ns: int) -> st
     if not is_local:
         # The commit that vLLM resolved. A snapshot's files never change.
         revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-        source = snapshot_download(
-            source, revision=revision, cache_dir=load.download_dir, local_files_only=True
-        )
+        source = cached_snapshot(source, revision, load.download_dir)
     directory = Path(source).absolute()
     files = _weight_files(directory)
     # Remote code decides what the weights mean.
     files += directory.glob("*.py") if model.trust_remote_code else ()
+    # vLLM hashes raw media, and these say how they become the model's input.
+    files += directory.glob("*processor_config.json") if model.multimodal_config else ()
     stamps = stamp_files(files)
     if is_local and last_change_ns(directory, stamps) > not_after_ns:
         raise Unidentified(f"files in {directory} changed after the engine began to start")
@@ -130,6 +140,17 @@ def _describe_model(model: ModelConfig) -> object:
     return [hf_config, length, _pick(model, _MODEL_FIELDS), multimodal]
 
 
+def describe_kernels(config: VllmConfig) -> str:
+    """What writes a worker's KV. Equal shapes can hold other encodings on other hardware."""
+    layers = config.compilation_config.static_forward_context.values()
+    kernels = {
+        (layer.get_attn_backend().__qualname__, str(getattr(layer, "isa", "")))
+        for layer in layers
+        if isinstance(layer, AttentionLayerBase)
+    }
+    return repr((current_platform.device_name, current_platform.fp8_dtype(), sorted(kernels)))
+
+
 def _hash_seed_digest(config: VllmConfig) -> str:
     algorithm = config.cache_config.prefix_caching_hash_algo
     seeds = {resolve_none_hash_seed(get_hash_fn_by_name(algorithm)) for _ in range(2)}
@@ -157,8 +178,6 @@ def find_namespace(config: VllmConfig, cache: KVCacheConfig, geometry: Geometry)
             "stages": [sorted(stage.layers) for stage in cache.pipeline_stages],
             "geometry": normalize_value(geometry),
             "parallel": _pick(config.parallel_config, _PARALLEL_FIELDS),
-            "backend": normalize_value(config.attention_config.backend),
-            "non_causal": config.attention_config.use_non_causal,
             "hashes": [seed, config.num_hash_lookahead_tokens],
         }
         text = json.dumps(facts, sort_keys=True, default=str)

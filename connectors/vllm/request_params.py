@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-STORE, LOAD, WAIT = "kvferry_store", "kvferry_load", "kvferry_wait_s"
+STORE, LOAD = "kvferry_store", "kvferry_load"
+WAIT, FINGERPRINT = "kvferry_wait_s", "kvferry_fingerprint"
 
 
 class Params(NamedTuple):
@@ -14,10 +15,12 @@ class Params(NamedTuple):
     """Whether another engine will decode this prompt."""
     wait_s: float | None = None
     """Set if another engine has prefilled it: how long its chunks may still take to appear."""
+    is_foreign: bool = False
+    """Whether that engine has another fingerprint, so that its chunks can never appear here."""
     num_ignored: int = 0
 
 
-def read_params(request: Request, max_wait_s: float) -> Params:
+def read_params(request: Request, max_wait_s: float, namespace: str) -> Params:
     given = request.kv_transfer_params
     if not given or not isinstance(given, dict):
         return Params()
@@ -27,15 +30,22 @@ def read_params(request: Request, max_wait_s: float) -> Params:
     if isinstance(wait, int | float) and not isinstance(wait, bool) and wait >= 0:
         wait_s = float(min(wait, max_wait_s))
     num_ignored += wait is not None and wait != wait_s
+    is_foreign = wait_s is not None and given.get(FINGERPRINT, namespace) != namespace
     return Params(
         may_store=given.get(STORE) is not False,
         may_load=given.get(LOAD) is not False,
         is_prefill=given.get("do_remote_decode") is True,
-        wait_s=wait_s if given.get("do_remote_prefill") is True else None,
+        wait_s=wait_s if given.get("do_remote_prefill") is True and not is_foreign else None,
+        is_foreign=is_foreign,
         num_ignored=num_ignored,
     )
 
 
-def handoff_params(wait_s: float) -> dict[str, Any]:
+def handoff_params(wait_s: float, namespace: str) -> dict[str, Any]:
     """For the decode request. A duration, unlike a time of day, survives any clock skew."""
-    return {"do_remote_prefill": True, "do_remote_decode": False, WAIT: wait_s}
+    return {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        WAIT: wait_s,
+        FINGERPRINT: namespace,
+    }

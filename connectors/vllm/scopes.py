@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
@@ -23,7 +22,7 @@ from vllm.v1.request import Request
 from kvferry.connectors.background import in_background
 from kvferry.connectors.file_digests import Unidentified, digest_files, last_change_ns, stamp_files
 from kvferry.connectors.records import Scope
-from kvferry.connectors.vllm.fingerprint import started_ns
+from kvferry.connectors.vllm.fingerprint import cached_snapshot, started_ns
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +55,8 @@ class Scopes:
         self._checks: dict[tuple[object, ...], Future[Scope | None]] = {}
 
     def of(self, request: Request) -> Future[Scope | None]:
-        if request.mm_features and self._media_are_numbered:
+        # A streaming session can add media in any later turn.
+        if (request.mm_features or request.resumable) and self._media_are_numbered:
             return self._none
         if not (lora := request.lora_request):
             return self._plain
@@ -90,7 +90,7 @@ class Scopes:
         directory = Path(lora.lora_path).expanduser().absolute()
         if not os.path.isdir(directory):
             with suppress(OSError, ValueError):
-                directory = Path(snapshot_download(lora.lora_path, local_files_only=True))
+                directory = Path(cached_snapshot(lora.lora_path))
         if not (stamps := stamp_files(directory.glob("adapter_*"))):
             raise Unidentified(f"{directory} holds no adapter files")
         if seen and seen.scope:

@@ -11,7 +11,7 @@ from kvferry.connectors.config import Config
 from kvferry.connectors.interface import BlockPool, Observer
 from kvferry.connectors.sizing import Host, Placement, count_slots
 from kvferry.connectors.vllm.cache import group_layers, read_geometry, stage_block_bytes
-from kvferry.connectors.vllm.fingerprint import find_namespace
+from kvferry.connectors.vllm.fingerprint import describe_kernels, find_namespace
 from kvferry.scheduler_side.learnt import POLICIES
 from kvferry.scheduler_side.recorder import Recorder
 from kvferry.scheduler_side.scheduler import Scheduler
@@ -64,7 +64,12 @@ class Wiring:
             group_layers(self._cache, tensors),
             device_of(next(iter(tensors.values()), torch.empty(0))),
             num_slots=self._num_slots,
-            rank=Rank(rank, rank // num_replicas, engine if num_replicas > 1 else None),
+            rank=Rank(
+                rank,
+                rank // num_replicas,
+                engine if num_replicas > 1 else None,
+                describe_kernels(self._vllm_config),
+            ),
             tiers=self._config.open_tiers(),
             compress={number: url.compress for number, url in enumerate(self._config.urls)},
             load_timeout_s=self._config.load_timeout_s,
