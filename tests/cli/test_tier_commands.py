@@ -34,7 +34,9 @@ def root(tmp_path):
 def test_inspect_sums_up_each_model(url):
     fill(url, "org/small", A, range(2))
     fill(url, "[bold]big", B, range(5))
-    report = kvferry("inspect", url, "--json").json
+    # A directory has a size of its own, whatever the command's URL says.
+    typed = url.replace("1GB", "2GB") if url.startswith("file") else url
+    report = kvferry("inspect", typed, "--json").json
     assert (report["bytes"], report["capacity_bytes"]) == (7 * CHUNK_BYTES, 10**9)
     assert [(m["model"], m["chunks"], m["tokens"], m["bytes"]) for m in report["models"]] == [
         ("[bold]big", 5, 1280, 5 * CHUNK_BYTES),
