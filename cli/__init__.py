@@ -1,4 +1,5 @@
 """The `kvferry` command. Each module with a `register(app)` adds its commands.
 
-Such a module imports torch, vLLM and the like inside its functions, so that the others start fast.
+Such a module imports all but typer inside its functions. So every command starts fast, and
+`bench copy` runs on a host that has little besides torch.
 """

@@ -1,10 +1,8 @@
 """Assembles the commands, and turns any failure into one line."""
 
-import pkgutil
-from importlib import import_module
-from pathlib import Path
-
 import typer
+
+from kvferry.cli import bench, check, clear, doctor, inspect, sim
 
 
 def build_app() -> typer.Typer:
@@ -14,9 +12,8 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if register := getattr(import_module(f"{__package__}.{found.name}"), "register", None):
-            register(app)
+    for command in (bench, check, clear, doctor, inspect, sim):
+        command.register(app)
     return app
 
 

@@ -36,7 +36,7 @@ class Lookup:
         offsets_s: Mapping[int, Sequence[float]] | None,
     ) -> None:
         self._namespace, self._shards, self._keys = namespace, shards, keys
-        self._asked = asked
+        self._asked, self.made = asked, time.monotonic()
         self._answers: dict[int, Set[bytes]] = {}
         self.offsets_s = offsets_s
         """Set for a touch, which has no answers."""
@@ -124,7 +124,9 @@ class _Watch:
                 if self._try(None):
                     self._recover()
                 continue
-            if lookup and (self._down or not self._try(lookup)):
+            # Nobody waits for an old lookup, so dropping it bounds the queue of a busy tier.
+            is_old = lookup and time.monotonic() - lookup.made > self._timeout_s
+            if lookup and (self._down or is_old or not self._try(lookup)):
                 lookup.skip(self.number)
         self._tier.close()
 
@@ -134,10 +136,9 @@ class _Watch:
             if not lookup or lookup.offsets_s is not None:
                 self._measure()
             if lookup:
-                asked = time.monotonic()
                 lookup.ask(self.number, self._tier)
                 if lookup.offsets_s is None:
-                    self.lookup_s.append(time.monotonic() - asked)
+                    self.lookup_s.append(time.monotonic() - lookup.made)
             else:
                 self._tier.contains([_PROBE_KEY])
             if started - self._measured > _MEASURE_S:  # Other engines fill the tier too.

@@ -17,6 +17,8 @@ class LoadJob:
     """For each batch that a tier has yet to deliver, that tier."""
     delivered: dict[int | None, float] = field(default_factory=dict)
     """When each source last delivered."""
+    read_s: list[tuple[int, float]] = field(default_factory=list)
+    """For each batch: its tier, and how long it took to read and check."""
 
 
 @dataclass(eq=False)

@@ -69,6 +69,7 @@ class _Copy:
     after: object
     on_done: Callable[[bool], object]
     ok: bool = True
+    is_empty: bool = True
     num_users: int = 1
     """The queue, while it holds the copy, and each thread that is in one of its rounds."""
 
@@ -82,6 +83,11 @@ class _Mover:
         empty = partial(torch.empty, device=device.torch_device)
         self._buffer = empty(0 if device.is_host else ROUND_BYTES, dtype=torch.uint8)
         self._index = empty(0 if device.is_host else _ROUND_ROWS, dtype=torch.int64)
+        # From pageable memory, the index's copy could wait for the stream.
+        is_cuda = device.torch_device.type == "cuda"
+        self._host_index = torch.empty(
+            len(self._index), dtype=torch.int64, device="cpu", pin_memory=is_cuda
+        )
 
     def enqueue(self, stream: Stream, work: _Round) -> None:
         table = work.table
@@ -89,13 +95,14 @@ class _Mover:
             for numbers, host in zip(work.row_numbers, work.hosts, strict=True):
                 stream.run(partial(self._index_host_rows, table, numbers, host))
             return
-        numbers = np.concatenate(work.row_numbers)
+        host_index = self._host_index[: sum(map(len, work.row_numbers))]
+        numbers = np.concatenate(work.row_numbers, out=host_index.numpy())
         if (rows := table.contiguous(numbers)) is not None:
             stream.run(partial(self._cross_bus, rows, work.hosts))
             return
         index = self._index[: len(numbers)]
         rows = table.as_rows(self._buffer[: len(numbers) * table.row_bytes])
-        stream.run(partial(index.copy_, torch.from_numpy(numbers), non_blocking=True))
+        stream.run(partial(index.copy_, host_index, non_blocking=True))
         steps = [
             partial(self._index_rows, table, index, rows),
             partial(self._cross_bus, rows, work.hosts),
@@ -106,6 +113,8 @@ class _Mover:
     def _index_rows(self, table: RowTable, index: torch.Tensor, packed: torch.Tensor) -> None:
         if self._to_host:
             torch.index_select(table.rows, 0, index, out=packed)
+        elif torch.are_deterministic_algorithms_enabled() and not table.rows.is_contiguous():
+            raise RuntimeError("In deterministic mode, torch would copy the whole KV cache.")
         else:
             table.rows.index_put_((index,), packed)
 
@@ -155,7 +164,7 @@ class Lane:
         after: object,
         on_done: Callable[[bool], object],
     ) -> None:
-        """Calls `on_done(ok)` on a lane thread, once the copy no longer touches any memory.
+        """Calls `on_done(ok)` on a lane thread, after the event, once nothing touches any memory.
 
         `spans` is consumed on those threads too, so a generator keeps work off the caller's.
         """
@@ -174,11 +183,12 @@ class Lane:
             while taken := self._take():
                 copy, work = taken
                 try:
-                    if work:
+                    if work or (copy.is_empty and copy.after is not None):
                         stream = stream or self._device.new_stream()
                         try:
                             stream.wait(copy.after)
-                            mover.enqueue(stream, work)
+                            if work:
+                                mover.enqueue(stream, work)
                         finally:
                             stream.synchronize()
                 except Exception:
@@ -201,6 +211,7 @@ class Lane:
                 self._fail(copy)
             if work:
                 copy.num_users += 1
+                copy.is_empty = False
                 self._num_rounds += 1
             else:  # The caller takes over the queue's share.
                 heapq.heappop(self._queue)

@@ -26,6 +26,7 @@ class SharedPool:
     def __init__(self, name: str, num_bytes: int) -> None:
         """`name` is the same on ranks that may share, and on no others."""
         address = "\0kvferry-" + hashlib.sha256(f"{name}/{num_bytes}".encode()).hexdigest()
+        self._address, self._closing = address, False
         self._socket = socket.socket(socket.AF_UNIX)
         self._thread: threading.Thread | None = None
         try:
@@ -57,15 +58,17 @@ class SharedPool:
         return fds[0]
 
     def _serve(self) -> None:
-        with suppress(OSError):  # Closing the socket ends the loop.
-            while True:
-                with self._socket.accept()[0] as peer, suppress(OSError):
-                    if _is_same_user(peer):
-                        socket.send_fds(peer, [b"\0"], [self.fd])
+        while not self._closing:
+            with suppress(OSError), self._socket.accept()[0] as peer:
+                if _is_same_user(peer):
+                    socket.send_fds(peer, [b"\0"], [self.fd])
 
     def close(self) -> None:
         if self._thread:
-            self._socket.shutdown(socket.SHUT_RDWR)
-            self._thread.join()
+            self._closing = True
+            # Wakes the thread. Sandboxed kernels cannot shut a listening socket down.
+            with socket.socket(socket.AF_UNIX) as waker:
+                waker.connect(self._address)
+                self._thread.join()
             self._socket.close()
         os.close(self.fd)

@@ -8,6 +8,7 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from queue import PriorityQueue
 
@@ -28,7 +29,7 @@ _BATCH_BYTES = 8 << 20
 _MAX_BATCH_CHUNKS = 16
 _MAX_QUEUED_BATCHES = 4096
 _WRITER_YIELD_S = 0.05
-"""How long a writer holds each batch back while there are loads."""
+"""How long a store is held back while there are loads. Any longer, and stores would starve."""
 
 
 def _batch_size(slot_bytes: int) -> int:
@@ -112,11 +113,18 @@ class TierChannel:
             job.unread[id(batch)] = self._number
             self._readers.put(due, partial(self._load_batch, job, batch))
 
+    def read_s(self, job: LoadJob) -> float:
+        """The tier's own part in a load's time, without the waits for the device."""
+        batches = [seconds for tier, seconds in job.read_s if tier == self._number]
+        return sum(batches) / max(1, min(len(batches), _NUM_READERS))
+
     def _load_batch(self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int) -> None:
         ok = False
         try:
+            started = time.monotonic()
             payloads = None if job.filling.abandoned else self._read(job, chunks, first_slot)
             job.delivered[self._number] = time.monotonic()
+            job.read_s.append((self._number, job.delivered[self._number] - started))
             del job.unread[id(chunks)]
             with job.filling.entered() as wanted:
                 if wanted and payloads:
@@ -164,7 +172,7 @@ class TierChannel:
             self._writers.put(0, partial(self._store_batch, job, batch))
 
     def _store_batch(self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int) -> None:
-        patience = time.monotonic() + _WRITER_YIELD_S
+        patience = job.started + _WRITER_YIELD_S
         while self._readers.queue.unfinished_tasks and time.monotonic() < patience:
             time.sleep(_WRITER_YIELD_S / 20)
         try:
@@ -238,9 +246,9 @@ class TierChannel:
 
     def close(self, deadline: float) -> None:
         """Every job has ended. A tier that still holds a thread is left open."""
-        if self._readers.close(deadline) & self._writers.close(deadline):
-            self.tier.close()
-        self._staging.close()
+        with closing(self._staging):
+            if self._readers.close(deadline) & self._writers.close(deadline):
+                self.tier.close()
 
 
 def _are_unchanged(files: Sequence[FileStamp]) -> bool:

@@ -3,6 +3,7 @@
 Everything here runs on the engine's thread or in a copy's completion, and only hands work on.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -39,13 +40,13 @@ class Transfers:
         def on_done(ok: bool) -> None:
             late = set(job.unread.copy().values()) if time.monotonic() > deadline else set()
             for tier, chunks in sources.items():
-                seconds = timeout_s if tier in late else job.delivered.get(tier, started) - started
                 if tier is not None and (ok or tier in late):
-                    self._outbox.timing(Timing(tier, len(chunks), seconds))
+                    read_s = timeout_s if tier in late else self._channels[tier].read_s(job)
+                    self._outbox.timing(Timing(tier, len(chunks), read_s))
                 if ok and not is_probe:
                     num_bytes = sum(map(self._copier.num_bytes, chunks))
                     self._outbox.sample("loaded_bytes", tier, num_bytes)
-                    self._outbox.sample("load_seconds", tier, seconds)
+                    self._outbox.sample("load_seconds", tier, job.delivered[tier] - started)
             if not is_probe:
                 self._outbox.loaded(load.request_id, ok)
 
@@ -75,6 +76,9 @@ class Transfers:
         def on_filled(ok: bool) -> None:
             nonlocal filled
             filled = ok
+            # The clocks start only now, since the forward pass can take seconds.
+            job.copying.deadline = time.monotonic() + PIN_TIMEOUT_S
+            job.writing.deadline = time.monotonic() + WRITE_TIMEOUT_S
             if ok and pooled:
                 self._outbox.sample("stored_bytes", None, sum(map(self._copier.num_bytes, pooled)))
                 self._outbox.sample("store_seconds", None, time.monotonic() - started)
@@ -96,8 +100,8 @@ class Transfers:
             store,
             after,
             started,
-            copying=Countdown(PIN_TIMEOUT_S, lambda _: self._outbox.copied(store.store_id, filled)),
-            writing=Countdown(WRITE_TIMEOUT_S, on_written),
+            copying=Countdown(math.inf, lambda _: self._outbox.copied(store.store_id, filled)),
+            writing=Countdown(math.inf, on_written),
             unwritten={(tier, chunk.key) for chunk in chunks for tier in chunk.tiers},
         )
         if refuse:
@@ -124,7 +128,7 @@ class Transfers:
             countdown.finish_part()
             countdown.leave()
 
-        if chunks:
+        if chunks or to_host:  # Even with no chunks, a store waits here for its forward pass.
             slots = (self._pool.slot(chunk.slot) for chunk in chunks if chunk.slot is not None)
             self._copier.start(chunks, slots, after, on_done, to_host=to_host)
         else:

@@ -204,7 +204,8 @@ class Worker(WorkerHalf):
 
     def _close_tiers(self) -> None:
         deadline = time.monotonic() + _JOIN_S
-        for channel in self._channels:
-            channel.close(deadline)
-        for tier in self._tiers[len(self._channels) :]:  # Start-up failed before their turn.
-            tier.close()
+        with ExitStack() as stack:  # One that raises does not keep the others open.
+            for channel in self._channels:
+                stack.callback(channel.close, deadline)
+            for tier in self._tiers[len(self._channels) :]:  # Start-up failed before their turn.
+                stack.callback(tier.close)

@@ -1,82 +1,32 @@
-"""vLLM's hooks, translated into calls on the two halves.
+"""The class that vLLM constructs: what it promises, and how it starts and stops.
 
-vLLM makes one instance beside its scheduler and one in each worker. Each uses only its own half.
+vLLM makes one instance beside its scheduler and one in each worker. Each uses only its own hooks.
 """
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache
-from itertools import chain
-from typing import Any, cast
+from typing import Any
 
-import torch
 from typing_extensions import override
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorMetadata,
     KVConnectorRole,
-    KVConnectorTransferResults,
-    KVConnectorWorkerMetadata,
-    SupportsHMA,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig, get_reusable_prefix_length
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvferry.connectors import records
 from kvferry.connectors.config import Config
-from kvferry.connectors.messages import Output, Plan, Receipts, Report, Sample
-from kvferry.connectors.vllm.admin import offer_clear
-from kvferry.connectors.vllm.block_pool import VllmBlockPool
-from kvferry.connectors.vllm.events import EventLog
 from kvferry.connectors.vllm.fingerprint import start_hashing_weights
 from kvferry.connectors.vllm.parent import engine_transfer_config
 from kvferry.connectors.vllm.plugin import NAME
-from kvferry.connectors.vllm.request_params import Params, handoff_params, read_params
-from kvferry.connectors.vllm.scopes import Scopes
-from kvferry.connectors.vllm.stats import Collector, Metrics, Stats
+from kvferry.connectors.vllm.scheduler_hooks import SchedulerHooks
+from kvferry.connectors.vllm.stats import Metrics, Stats
 from kvferry.connectors.vllm.wiring import Wiring
-from kvferry.scheduler_side.scheduler import Scheduler
-from kvferry.tiers.directory import Directory
-from kvferry.worker_side.worker import Worker
+from kvferry.connectors.vllm.worker_hooks import WorkerHooks
 
 logger = logging.getLogger(__name__)
 # vLLM gives a handler and a level to its own logger only.
 logging.getLogger("kvferry").parent = logging.getLogger("vllm")
-
-
-@dataclass
-class _PlanMetadata(KVConnectorMetadata):
-    plan: Plan
-
-
-@dataclass
-class _ReportMetadata(KVConnectorWorkerMetadata):
-    report: Report
-
-    @override
-    def aggregate(self, other: KVConnectorWorkerMetadata) -> "_ReportMetadata":
-        return _ReportMetadata(self.report.merged(cast(_ReportMetadata, other).report))
-
-
-_HIT_SOURCES = {"cpu": CacheHitSource.HOST, "file": CacheHitSource.DISK}
-
-
-@cache
-def _warn_of_foreign_handoffs() -> None:
-    logger.warning("A prefill engine has another fingerprint, so its prompts are computed again.")
-
-
-def _plan(metadata: KVConnectorMetadata) -> Plan:
-    return cast(_PlanMetadata, metadata).plan
 
 
 def _config(vllm_config: VllmConfig) -> Config:
@@ -84,18 +34,14 @@ def _config(vllm_config: VllmConfig) -> Config:
     return Config.from_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
 
 
-class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
-    scheduler: Scheduler
-    worker: Worker
-
+class KVFerryConnector(SchedulerHooks, WorkerHooks):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config = _config(vllm_config)
         self._wiring = Wiring(vllm_config, kv_cache_config, self._config)
-        self._open: list[Worker | Directory] = []
-        self._collector: Collector | None = None
+        self._open = []
         own = self._kv_transfer_config
         engine = engine_transfer_config(own)
         # A sibling may hand prompts over itself, and two answers would stop the engine.
@@ -105,8 +51,6 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
             # vLLM reads this after constructing us. Its default fails the request instead.
             engine.kv_load_failure_policy = "recompute"
             logger.info("A failed KV load is recomputed: kv_load_failure_policy is 'recompute'.")
-
-    # What vLLM may assume.
 
     @classmethod
     @override
@@ -149,193 +93,6 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
         except Exception:  # vLLM calls this from finalizers, with more to shut down after us.
             logger.exception("kvferry could not shut down.")
 
-    # The scheduler half.
-
-    @override
-    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
-        super().bind_kv_cache_manager(kv_cache_manager)
-        self._blocks = VllmBlockPool(kv_cache_manager)
-        self._scopes = Scopes(self._vllm_config)
-        self._requests: dict[str, tuple[Request, Params]] = {}
-        self._hit_sources: Mapping[int | None, int] = {}
-        pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
-        self._events = EventLog(geometry, pool) if pool.enable_kv_cache_events else None
-        writes_tiers = self._kv_transfer_config.is_kv_producer
-        self.scheduler, self._directory = self._wiring.scheduler(
-            self._blocks, self._events, writes_tiers
-        )
-        self._open.append(self._directory)
-        self._collector = Collector(self.scheduler, self._directory, self._wiring.slot_bytes)
-        self._release_blocks_before_resets(kv_cache_manager)
-
-    def _release_blocks_before_resets(self, manager: KVCacheManager) -> None:
-        """vLLM's prefix cache reset fails while a block is pinned, and has no hook for that.
-
-        Without this, a reset or sleep straight after a request would fail because of kvferry.
-        """
-        # The CPU runner zeroes blocks before it lets a connector finish its copies.
-        on_cpu = self._vllm_config.device_config.device_type == "cpu"
-        if on_cpu and self._kv_cache_config.needs_kv_cache_zeroing:
-            return
-        reset_prefix_cache = manager.reset_prefix_cache
-
-        def release_and_reset() -> bool:
-            self.scheduler.release_blocks()
-            return reset_prefix_cache()
-
-        manager.reset_prefix_cache = release_and_reset  # type: ignore[method-assign]
-
-    @override
-    def on_new_request(self, request: Request) -> None:
-        params = read_params(request, self._config.handoff_timeout_s, self.scheduler.namespace)
-        if params.is_foreign:
-            _warn_of_foreign_handoffs()
-        params = params._replace(is_prefill=params.is_prefill and self._hands_off)
-        self._requests[request.request_id] = request, params
-        if params.num_ignored:
-            self.scheduler.samples.append(Sample("ignored_params", None, params.num_ignored))
-        handoff_tokens = 0
-        if params.is_prefill or params.wait_s is not None:
-            handoff_tokens = get_reusable_prefix_length(
-                request.num_prompt_tokens,
-                self._vllm_config.num_hash_lookahead_tokens,
-                self._wiring.geometry.align_tokens,
-            )
-        # A streaming session discards a token that its lookahead hashes have already covered.
-        hashes_hold = not (request.resumable and self._vllm_config.num_hash_lookahead_tokens)
-        self.scheduler.add_request(
-            records.Request(
-                request.request_id,
-                request,
-                self._scopes.of(request),
-                params.may_store and hashes_hold,
-                handoff_tokens,
-                params.wait_s,
-            )
-        )
-
-    @override
-    def get_num_new_matched_tokens(
-        self, request: Request, num_computed_tokens: int
-    ) -> tuple[int | None, bool]:
-        _, params = self._requests[request.request_id]
-        may_load = params.may_load and not request.skip_reading_external_kv
-        # A request that may not load is matched at its very end, where nothing can hit.
-        start = num_computed_tokens if may_load else request.num_tokens
-        num_tokens = self.scheduler.match(request.request_id, start)
-        return num_tokens, bool(num_tokens)
-
-    @override
-    def update_state_after_alloc(
-        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
-    ) -> None:
-        if num_external_tokens:
-            self._hit_sources = self.scheduler.start_load(request.request_id, num_external_tokens)
-
-    @override
-    def get_external_cache_hit_sources(
-        self, request: Request, num_external_tokens: int
-    ) -> dict[CacheHitSource, int]:
-        sources: Counter[CacheHitSource] = Counter()
-        for tier, num_tokens in self._hit_sources.items():
-            scheme = "cpu" if tier is None else self._directory.watches[tier].name.split(":")[0]
-            sources[_HIT_SOURCES.get(scheme, CacheHitSource.EXTERNAL_UNSPECIFIED)] += num_tokens
-        return dict(+sources)
-
-    @override
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        new, old = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
-        step = records.Step(
-            started=[request.req_id for request in new],
-            computed_tokens=chain(
-                zip(old.req_ids, old.num_computed_tokens, strict=True),
-                [(request.req_id, request.num_computed_tokens) for request in new],
-            ),
-            scheduled_tokens=scheduler_output.num_scheduled_tokens,
-        )
-        if scheduler_output.has_sync_kv_loads:
-            step.unconfirmed_steps = self._vllm_config.max_concurrent_batches
-        if (state := scheduler_output.kv_connector_block_state) and state.boundary_state_offloads:
-            step.boundaries = {
-                request_id: self._boundaries(self._requests[request_id][0], offers)
-                for request_id, offers in state.boundary_state_offloads.items()
-                if request_id in self._requests
-            }
-        return _PlanMetadata(self.scheduler.plan(step))
-
-    def _boundaries(
-        self, request: Request, offers: list[tuple[int, int, int]]
-    ) -> list[records.Boundary]:
-        """An offer can be a step old, and its block freed and reused since."""
-        geometry, hashes = self._wiring.geometry, request.block_hashes
-        return [
-            records.Boundary(group_id, block_id, end)
-            for group_id, block_id, end in offers
-            if group_id in geometry.groups
-            and 0 < (count := end // geometry.hash_tokens) <= len(hashes)
-            and self._blocks.holds(block_id, group_id, hashes[count - 1])
-        ]
-
-    @override
-    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        metadata = cast(_ReportMetadata | None, connector_output.kv_connector_worker_meta)
-        receipts = Receipts(
-            connector_output.finished_recving or frozenset(), connector_output.failed_recving
-        )
-        report = metadata.report if metadata else None
-        self.scheduler.update_connector_output(
-            Output(receipts, connector_output.invalid_block_ids, report)
-        )
-
-    @override
-    def request_finished_all_groups(
-        self, request: Request, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
-        _, params = self._requests.pop(request.request_id)
-        states = self._blocks.final_states(request, num_settled_tokens)
-        is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens, states)
-        wait_s = self._config.handoff_timeout_s if is_writing else 0.0
-        # The request's blocks go at once. Pins hold whatever is still being copied.
-        return False, handoff_params(
-            wait_s, self.scheduler.namespace
-        ) if params.is_prefill else None
-
-    @override
-    def has_pending_push_work(self) -> bool:
-        # Stats travel only with steps, so the last step must come after the last change.
-        return self.scheduler.has_pending_work or bool(
-            self._collector and self._collector.is_behind
-        )
-
-    @override
-    def has_pending_block_frees(self) -> bool:
-        return self.scheduler.will_release_blocks
-
-    @override
-    def reset_cache(self) -> bool:
-        self.scheduler.reset()
-        self._scopes.reset()
-        # vLLM calls this even if its own reset failed. Its old blocks must not be stored anew.
-        self._blocks.forget_contents(request for request, _ in self._requests.values())
-        if self._config.tiers:
-            logger.warning(
-                "After a connector reset, stored KV is private until the engine restarts."
-            )
-        if self._events:
-            self._events.cleared()
-        return True
-
-    @override
-    def take_events(self) -> Iterable[KVCacheEvent]:
-        return self._events.take() if self._events else ()
-
-    # Metrics.
-
-    @override
-    def get_kv_connector_stats(self) -> KVConnectorStats | None:
-        return self._collector.collect() if self._collector else None
-
     @classmethod
     @override
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVConnectorStats:
@@ -346,52 +103,3 @@ class KVFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def build_prom_metrics(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> Metrics:
         tiers = [str(url) for url in _config(vllm_config).urls]
         return Metrics(tiers, vllm_config, *args, **kwargs)
-
-    # The worker half.
-
-    @override
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self.shutdown()
-        self.worker = self._wiring.worker(kv_caches, str(self._kv_transfer_config.engine_id))
-        self._open.append(self.worker)
-        offer_clear(self.worker)
-
-    @override
-    def unregister_kv_caches(self) -> None:
-        self.worker.suspend()
-
-    @override
-    def restore_kv_caches(self) -> None:
-        self.worker.resume()
-
-    @override
-    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
-        self.worker.before_step(_plan(kv_connector_metadata))
-
-    @override
-    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
-        super().bind_connector_metadata(connector_metadata)
-        # Here, after block zeroing and before the forward pass, loads overlap that pass.
-        # `start_load_kv` comes after it, and they would have to wait for it.
-        self.worker.start_loads(_plan(connector_metadata))
-
-    @override
-    def wait_for_save(self) -> None:
-        self.worker.start_stores(_plan(self._get_connector_metadata()))
-
-    @override
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        finished, failed = self.worker.take_receipts()
-        return KVConnectorTransferResults(
-            finished_recving=set(finished), failed_recving=set(failed)
-        )
-
-    @override
-    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
-        report = self.worker.take_report()
-        return _ReportMetadata(report) if report else None
-
-    def _unused_hook(self, *args: Any, **kwargs: Any) -> None:
-        """Nothing is done per layer, since replaying a full CUDA graph would skip it."""
-
-    start_load_kv = wait_for_layer_load = save_kv_layer = _unused_hook

@@ -75,6 +75,14 @@ def test_the_deadline_does_not_depend_on_the_time_of_day(pair, monkeypatch):
     assert decoder.ask(prompt(700), kv_transfer_params=params).num_loaded_tokens == 688
 
 
+def test_the_decoder_does_not_wait_for_an_engine_with_another_fingerprint(pair):
+    prefiller, decoder = pair(handoff_timeout_s=500)
+    assert prefiller.scheduler.reset_connector_cache()
+    params = prefiller.ask(prompt(700), kv_transfer_params=PREFILL).kv_transfer_params
+    result = decoder.ask(prompt(700), kv_transfer_params=params | {"kvferry_wait_s": 500})
+    assert result.num_loaded_tokens == 0
+
+
 def test_an_abort_on_either_side_at_any_step_frees_everything(pair):
     prefiller, decoder = pair()
     for num_steps in range(8):

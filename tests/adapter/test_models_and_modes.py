@@ -78,6 +78,13 @@ def test_generated_tokens_come_back(start, mode):
     assert engine.reload(prompt(450) + answer).num_loaded_tokens == 768
 
 
+@pytest.mark.parametrize("runner", ["gpu", "cpu"])
+def test_the_state_after_generated_tokens_comes_back(start, runner):
+    engine = start(shape=RECURRENT, runner=runner)
+    answer = engine.ask(prompt(450), 330).tokens
+    assert engine.reload(prompt(450) + answer).num_loaded_tokens == 768
+
+
 def test_only_the_needed_window_is_loaded(start):
     engine = start(shape=SHORT_WINDOW)
     engine.ask(prompt(2100))

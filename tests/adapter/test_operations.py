@@ -43,6 +43,20 @@ def test_a_request_that_runs_through_a_reset_leaves_nothing_old_behind(start):
     assert engine.ask(prompt(600, 1)).num_local_tokens == 0
 
 
+def test_a_load_that_was_in_flight_at_a_reset_reaches_no_other_request(start):
+    engine = start()
+    engine.ask(prompt(600))
+    engine.forget()
+    with engine.devices[0].stalled():
+        engine.add(prompt(600))
+        engine.run(until=lambda: engine.half.ledger.num_receives)
+        engine.scheduler.reset_prefix_cache(reset_connector=True)
+    engine.run()
+    update_weights(engine)
+    result = engine.ask(prompt(600))
+    assert (result.num_local_tokens, result.num_loaded_tokens) == (0, 0)
+
+
 def test_a_request_that_restarts_at_a_reset_is_stored_anew(start):
     engine = start(runner="cpu")
     running = engine.add(prompt(600), 10)

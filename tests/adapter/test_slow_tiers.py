@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from kvferry.scheduler_side import costs
+from kvferry.tiers.directory import Directory
 from kvferry.tiers.disk.tier import DiskTier
 from kvferry.tiers.settings import ConfigError
+from kvferry.tiers.url import TierUrl
 from support.offline import DENSE, kvferry, prompt
 from support.redis_server import wait_until
 
@@ -115,6 +117,14 @@ def test_a_tier_whose_lookups_are_slow_is_not_waited_for(start, file_url, thrott
         assert engine.reload(prompt(1100)).num_loaded_tokens == 1024
     result = engine.add(prompt(1100, 1), kv_transfer_params={"kvferry_store": False})
     assert engine.half.match(result.request_id, 0) == 0
+
+
+def test_lookups_that_nobody_waits_for_any_more_are_dropped(file_url, throttle):
+    directory = Directory([("disk", TierUrl.parse(file_url).open())], timeout_s=0.2)
+    throttle["contains"] = 0.02
+    lookups = [directory.look_up("0" * 16, ["shard"], [b"key"]) for _ in range(5000)]
+    wait_until(lookups[-1].done, timeout_s=20)
+    directory.close()
 
 
 def test_prefill_is_timed_from_its_first_step_to_its_first_token():

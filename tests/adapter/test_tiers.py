@@ -4,11 +4,14 @@ import logging
 import os
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 from kvferry.connectors import file_digests
+from kvferry.connectors.vllm import fingerprint
 from kvferry.tiers import directory
 from kvferry.tiers.settings import ConfigError
 from kvferry.worker_side import transfers
@@ -76,12 +79,12 @@ def test_a_tier_that_lost_a_chunk_gets_it_back_from_cpu_memory(start, redis_serv
 
 
 def test_a_full_directory_evicts_tails_first(start, tmp_path):
-    config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=2.9MiB"])
+    config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=4MiB"], eviction="lru")
     shape = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
     engine = start(config, shape=shape, engine_args={"max_num_batched_tokens": 256})
-    engine.ask(prompt(2600, 1))
-    engine.ask(prompt(2600, 2))
-    assert 0 < engine.reload(prompt(2600, 1)).num_loaded_tokens < 2560
+    engine.ask(prompt(4000, 1))
+    engine.ask(prompt(4000, 2))
+    assert 0 < engine.reload(prompt(4000, 1)).num_loaded_tokens < 3840
 
 
 class TestKeys:
@@ -144,6 +147,25 @@ class TestKeys:
         late = start(kvferry(tiers=[file_url]), directory=tmp_path / "a")
         assert late.ask(prompt(600)).num_loaded_tokens == 0
         assert "changed after the engine began to start" in warnings(caplog)[0]
+
+    def test_a_partly_downloaded_hub_model_is_found(self, tmp_path):
+        commit, repo = "1" * 40, tmp_path / "models--org--model"
+        (repo / "snapshots" / commit).mkdir(parents=True)
+        with mock.patch.object(fingerprint, "snapshot_download", wraps=snapshot_download) as spy:
+            found = fingerprint.cached_snapshot("org/model", commit, str(tmp_path))
+        assert (found, spy.call_args.kwargs["allow_patterns"]) == (
+            str(repo / "snapshots" / commit),
+            [],
+        )
+
+    def test_a_ray_data_parallel_rank_knows_when_it_started(self):
+        assert fingerprint.started_ns(mock.Mock(instance_id="1234_dp1")) == 1234
+
+    def test_another_encoding_of_equal_shapes_misses(self, start, file_url, monkeypatch):
+        start(kvferry(tiers=[file_url])).ask(prompt(600))
+        platform = mock.Mock(device_name="cpu", fp8_dtype=lambda: torch.float8_e4m3fnuz)
+        monkeypatch.setattr(fingerprint, "current_platform", platform)
+        assert start(kvferry(tiers=[file_url])).ask(prompt(600)).num_loaded_tokens == 0
 
     def test_two_engines_with_dummy_weights_share_nothing(self, start, file_url):
         for _ in range(2):

@@ -49,6 +49,18 @@ def test_any_strides(make_rig, device, order, sizes, content):
     rig.worker.close()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_layers_further_apart_than_32_bits_can_count(make_rig, device):
+    size = min(40 << 30, torch.cuda.mem_get_info()[0] * 3 // 4 >> 20 << 20)
+    memory = torch.empty(size, dtype=torch.uint8, device=device.torch_device)
+    layers = [
+        fill_randomly(part, n).view(24, -1)
+        for n, part in enumerate((memory[: 24 << 16], memory[-24 << 16 :]))
+    ]
+    make_rig(device, layers).assert_round_trip()
+
+
 def test_a_block_larger_than_the_device_buffer(make_rig, device, monkeypatch):
     monkeypatch.setattr(layout, "MAX_ROW_BYTES", 300)
     monkeypatch.setattr(lane, "ROUND_BYTES", 700)
@@ -151,8 +163,11 @@ class TestBenchCopy:
     ARGUMENTS = "bench copy --shape small --layout all --mib 1 --repeats 1 --json"
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("_", ["any device", pytest.param("cuda", marks=pytest.mark.gpu)])
-    def test_reports_every_layout(self, _):
+    @pytest.mark.parametrize(
+        "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    )
+    def test_reports_every_layout(self, device, monkeypatch):
+        monkeypatch.setattr(bench_copy, "default_device", lambda: device)
         results = json.loads(CliRunner().invoke(build_app(), self.ARGUMENTS).stdout)["results"]
         assert [row["layout"] for row in results] == list(LAYOUTS)
         assert all(row["both"]["kvferry"] > 0 < row["load"]["per_block"] for row in results)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from kvferry.connectors.interface import Busy
 from kvferry.tiers.interface import Tier
-from kvferry.worker_side import host_memory, transfers, worker
+from kvferry.worker_side import host_memory, tier_channel, transfers, worker
 from kvferry.worker_side.host_memory import HostMemory
 from kvferry.worker_side.worker import Rank
 from support.stream_double import LazyDevice
@@ -108,6 +109,41 @@ def test_blocks_that_waited_too_long_for_a_tier_are_not_read_later(make_rig, mon
     tier.open.set()
     rig.wait(lambda: store_id in rig.written)
     assert not tier.values
+
+
+def test_a_slow_forward_pass_does_not_use_up_a_stores_time(make_rig, monkeypatch):
+    monkeypatch.setattr(transfers, "PIN_TIMEOUT_S", 0.3)
+    tier = MemoryTier()
+    rig = make_rig(LazyDevice(), tiers=[tier])
+    chunks = [
+        rig.chunks([1, 2, 3, 4], [None], tiers=[0])[0]._replace(key=bytes([n])) for n in range(99)
+    ]
+    rig.compute(lambda: time.sleep(0.4))
+    rig.store(chunks)
+    assert len(tier.values) == 99
+
+
+def test_a_read_that_hangs_does_not_starve_stores(make_rig, monkeypatch):
+    monkeypatch.setattr(tier_channel, "_WRITER_YIELD_S", 0.1)
+    tier = MemoryTier()
+    rig = make_rig(LazyDevice(), tiers=[tier])
+    hung = threading.Event()
+    monkeypatch.setattr(tier, "read", lambda keys, buffers: hung.wait() and [0])
+    rig.start_load(rig.chunks([5, 6, 7, 8], [None], tiers=[0]))
+    for n in range(250):
+        rig.start_store([rig.chunks([1, 2, 3, 4], tiers=[0])[0]._replace(key=bytes([n]))])
+    rig.wait(lambda: len(rig.written) == 250)
+    assert len(tier.values) == 250
+    hung.set()
+
+
+def test_a_tier_that_cannot_close_keeps_nothing_else_open(make_rig):
+    tiers = [MemoryTier(), MemoryTier(), MemoryTier()]
+    tiers[1].close = lambda: 1 / 0
+    rig = make_rig(LazyDevice(), tiers=tiers)
+    with pytest.raises(ZeroDivisionError):
+        rig.worker.close()
+    assert (rig.device.locked, tiers[0].closed, tiers[2].closed) == ({}, True, True)
 
 
 def test_closing_flushes_and_leaves_nothing(make_rig, device):

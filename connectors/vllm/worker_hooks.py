@@ -1,0 +1,76 @@
+"""The hooks that vLLM's model runner calls, translated into calls on the worker half."""
+
+from typing import Any, cast
+
+import torch
+from typing_extensions import override
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+)
+
+from kvferry.connectors.messages import Plan
+from kvferry.connectors.vllm.admin import offer_clear
+from kvferry.connectors.vllm.metadata import PlanMetadata, ReportMetadata
+from kvferry.connectors.vllm.wiring import Wiring
+from kvferry.tiers.directory import Directory
+from kvferry.worker_side.worker import Worker
+
+
+def _plan(metadata: KVConnectorMetadata) -> Plan:
+    return cast(PlanMetadata, metadata).plan
+
+
+class WorkerHooks(KVConnectorBase_V1):
+    worker: Worker
+    _wiring: Wiring
+    _open: list[Worker | Directory]
+
+    @override
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self.worker = self._wiring.worker(kv_caches, str(self._kv_transfer_config.engine_id))
+        self._open.append(self.worker)
+        offer_clear(self.worker)
+
+    @override
+    def unregister_kv_caches(self) -> None:
+        self.worker.suspend()
+
+    @override
+    def restore_kv_caches(self) -> None:
+        self.worker.resume()
+
+    @override
+    def handle_preemptions(self, kv_connector_metadata: KVConnectorMetadata) -> None:
+        self.worker.before_step(_plan(kv_connector_metadata))
+
+    @override
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # Here, after block zeroing and before the forward pass, loads overlap that pass.
+        # `start_load_kv` comes after it, and they would have to wait for it.
+        self.worker.start_loads(_plan(connector_metadata))
+
+    @override
+    def wait_for_save(self) -> None:
+        self.worker.start_stores(_plan(self._get_connector_metadata()))
+
+    @override
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        finished, failed = self.worker.take_receipts()
+        return KVConnectorTransferResults(
+            finished_recving=set(finished), failed_recving=set(failed)
+        )
+
+    @override
+    def build_connector_worker_meta(self) -> KVConnectorWorkerMetadata | None:
+        report = self.worker.take_report()
+        return ReportMetadata(report) if report else None
+
+    def _unused_hook(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing is done per layer, since replaying a full CUDA graph would skip it."""
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = _unused_hook
