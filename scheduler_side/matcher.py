@@ -86,6 +86,18 @@ class Matcher:
         in_doubt = may_wait and (is_storing or not answered)
         if in_doubt and prompt.longest_hit(start, is_coming) > hit:
             return None
+        # A farther tier may have answered first. The nearer one gets a moment more.
+        if (
+            not answered
+            and tracked.lookup
+            and now < tracked.match_deadline - self._timeout_s + MARGIN_S
+        ):
+            answers = tracked.lookup.answers()
+            is_overtaken = any(
+                tier not in answers for tier in held if tier < max(answers, default=0)
+            )
+            if is_overtaken and hit > self._longest_hit(prompt, start, {}):
+                return None
         # A decode engine exists to be spared prefills, however slow the hand-off.
         is_handed_over = tracked.request.handoff_wait_s is not None
         tracked.skipped = {}

@@ -53,7 +53,8 @@ def test_a_folder_imports_only_what_it_may(folder):
 @pytest.mark.slow
 def test_bench_copy_runs_on_a_host_with_torch_alone():
     program = (
-        "import sys; sys.modules.update(vllm=None, redis=None, pydantic=None, httpx=None);"
+        "import sys; sys.modules.update(vllm=None, redis=None, httpx=None, zstandard=None);"
+        "sys.modules['kvferry.tiers.settings'] = None;"  # The way to pydantic.
         "from kvferry.cli.main import main; main()"
     )
     arguments = [

@@ -11,7 +11,7 @@ def offer_clear(worker: WorkerHalf) -> None:
     def kvferry_clear(_: WorkerBase, timeout_s: str = "10") -> dict[str, object]:
         try:
             return {"removed": worker.clear(float(timeout_s))}
-        except Exception as error:  # Raised, it would leave the other ranks' replies unread.
+        except Exception as error:  # Raised, it would reach the operator as a bare HTTP 500.
             return {"error": f"{type(error).__name__}: {error}"}
 
     WorkerBase.kvferry_clear = kvferry_clear  # type: ignore[attr-defined]

@@ -30,7 +30,6 @@ class WorkerHooks(KVConnectorBase_V1):
 
     @override
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self.shutdown()
         self.worker = self._wiring.worker(kv_caches, str(self._kv_transfer_config.engine_id))
         self._open.append(self.worker)
         offer_clear(self.worker)

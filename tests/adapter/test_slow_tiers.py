@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvferry.scheduler_side import costs
+from kvferry.scheduler_side import costs, matcher
 from kvferry.tiers.directory import Directory
 from kvferry.tiers.disk.tier import DiskTier
 from kvferry.tiers.settings import ConfigError
@@ -95,6 +95,17 @@ def test_a_healthy_tier_is_never_skipped_not_even_after_a_stall(start, file_url,
         throttle["read"] = 0.2 if turn == 10 else 0
         assert engine.reload(prompt(1100)).num_loaded_tokens == 1024
     assert engine.total("skipped_tokens") == 0
+
+
+def test_the_nearer_tier_serves_even_if_it_answers_second(
+    start, file_url, redis_url, throttle, monkeypatch
+):
+    monkeypatch.setattr(matcher, "MARGIN_S", 1)
+    engine = start(kvferry(cpu_size=0, tiers=[file_url, redis_url]))
+    engine.ask(prompt(1100))
+    throttle["contains"] = 0.02
+    engine.reload(prompt(1100))
+    assert engine.totals["hit_tokens", file_url.partition("?")[0]] == 1024
 
 
 def test_a_farther_tier_stands_in_for_a_skipped_one(
