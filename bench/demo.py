@@ -1,6 +1,7 @@
 """Asks a real vLLM server about a long text twice: cold, then with the KV reloaded by kvferry."""
 
 import random
+import signal
 import sys
 import tempfile
 from datetime import date, timedelta
@@ -62,6 +63,9 @@ def _report(cold: _Answer, reloaded: _Answer) -> None:
 
 
 def main() -> None:
+    # The server is in a session of its own, and would outlive a plain death by signal.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     print(f"Starting vLLM with {MODEL}. This takes about a minute.", flush=True)
     with tempfile.TemporaryDirectory() as directory:
         server = Server(
