@@ -98,6 +98,7 @@ WORKLOADS: dict[str, tuple[_Source, ...]] = {
     "scans": (_scans,),
     "loop": (_loop,),
     "twice": (_twice,),
+    "switch": (_documents, _twice),
     "change": (_documents, _twice, _agents, _chat),
 }
 """Each is a series of phases of equal length. docs/eviction.md describes them."""

@@ -17,7 +17,7 @@ from kvferry.scheduler_side.policy import LRU, Bonuses, Ids, Policy, Visit
 from kvferry.scheduler_side.reuse import AGE_EDGES, KINDS, Kind, ReuseModel
 
 MAX_HISTORY = 1 << 18
-_REQUESTS_PER_UPDATE = 64
+_REQUESTS_PER_UPDATE = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +50,7 @@ class Learnt(Policy):
         self._num_waiting = 0
         self._queues: list[deque[_Span]] = [deque() for _ in AGE_EDGES[1:]]
         self._num_requests = 0
+        self._head_start = self._furthest = 0
         self._last_update = clock(), 0
         self._tick_lengths_s: deque[float] = deque(maxlen=255)
         self._tick_s = 0.0
@@ -61,7 +62,7 @@ class Learnt(Policy):
             visit.num_known, last = num_known, self._history[prompt_ids[num_known - 1]]
             # Sharing only the start of a request, such as a system prompt, does not continue it.
             visit.turn = last.turn + 1 if 2 * num_known > last.num_prompt_ids else 0
-        visit.bonuses = self._bonuses(visit, capacity)
+        self._rank(visit, capacity)
         return visit
 
     @override
@@ -83,11 +84,16 @@ class Learnt(Policy):
         self._num_requests += 1
         if self._num_requests % _REQUESTS_PER_UPDATE == 0:
             self._update()
-        visit.bonuses = self._bonuses(visit, capacity)
+        self._rank(visit, capacity)
 
     @override
     def offsets_s(self, visit: Visit, capacity: int) -> list[float]:
         return [bonus * self._tick_s for bonus in self._bonuses(visit, capacity)]
+
+    def _rank(self, visit: Visit, capacity: int) -> None:
+        visit.time += self._head_start
+        visit.bonuses = self._bonuses(visit, capacity)
+        self._furthest = max(self._furthest, visit.time + max(visit.bonuses))
 
     def _bonuses(self, visit: Visit, capacity: int) -> Bonuses:
         known, new, tail = (self._model.bonus(_kind(visit, part), capacity) for part in range(3))
@@ -134,7 +140,9 @@ class Learnt(Policy):
                 del self._history[name]
 
     def _update(self) -> None:
-        self._model.update(self._now)
+        if self._model.update(self._now):
+            # The bonuses given so far were for other traffic, so what follows outranks them all.
+            self._head_start = max(self._head_start, self._furthest - self._now)
         then_s, then = self._last_update
         self._last_update = now_s, now = self._clock(), self._now
         self._tick_lengths_s.append((now_s - then_s) / (now - then))

@@ -17,9 +17,9 @@ AGE_EDGES = [0, *(round(16 * 2 ** (n / 2)) for n in range(48))]
 
 _Array = NDArray[np.floating[Any]]
 _EDGES = np.array(AGE_EDGES, float)
-_HALF_LIFE = 64
+_HALF_LIFE = 128
 """Of what is known about reuse, in updates. The mix of arrivals is followed more closely."""
-_MIX_HALF_LIFE = 8
+_MIX_HALF_LIFE = 16
 _DOUBT = 8
 """A feature counts for half once this many reuses speak for it. Its effect by age needs more."""
 _DOUBT_BY_AGE = 30
@@ -27,6 +27,9 @@ _MAX_LIFETIMES = 12
 """No chunk is kept longer than this many of LRU's lifetimes, so a mistake cannot last."""
 _MIN_GAIN = 0.02
 """The predicted gain over LRU, relative, at which the order starts to differ from LRU's."""
+_POOR_SHARE = 0.4
+_MAX_SHORTFALL = 4
+"""The traffic has changed once reuse falls this many requests short of a poor share of its due."""
 
 
 def _smooth(counts: _Array) -> _Array:
@@ -42,10 +45,12 @@ class ReuseModel:
         self._reused = np.zeros((*KINDS, len(AGE_EDGES) - 1))
         self._at_risk = np.zeros_like(self._reused)
         self._arrivals = np.zeros(KINDS)
-        self._ticks = 0.0
+        self._ticks = self._shortfall = 0.0
         self._rates = self._arrivals.flatten()
         self._size_moments = np.ones(2)
-        self._now = 0
+        self._start = self._now = 0
+        self._recent_reused = np.zeros(len(AGE_EDGES) - 1)
+        self._older_at_risk = self._at_risk.copy()
         self._hazards: _Array | None = None
         self._bonuses: dict[int, NDArray[np.int64]] = {}
 
@@ -54,14 +59,19 @@ class ReuseModel:
         self._size_moments += (num_chunks, num_chunks**2)
 
     def note_reuse(self, kind: Kind, bucket: int, num_chunks: int) -> None:
+        self._recent_reused[bucket] += num_chunks
         self._reused[kind][bucket] += num_chunks
         self._at_risk[kind][bucket] += num_chunks
 
     def note_no_reuse(self, kind: Kind, bucket: int, num_chunks: int) -> None:
         self._at_risk[kind][bucket] += num_chunks
 
-    def update(self, now: int) -> None:
-        """Takes in what was noted since the last call."""
+    def update(self, now: int) -> bool:
+        """Takes in what was noted since the last call. Returns whether the traffic changed."""
+        if has_changed := self._is_surprised():
+            self._start, self._shortfall = self._now, 0
+            self._reused /= 2
+            self._at_risk /= 2
         self._ticks += now - self._now
         self._now = now
         for counts in (self._reused, self._at_risk, self._size_moments):
@@ -71,6 +81,25 @@ class ReuseModel:
         self._rates = self._arrivals.ravel() / self._ticks
         self._hazards = self._estimate_hazards()
         self._bonuses.clear()
+        self._recent_reused[:] = 0
+        self._older_at_risk[:] = self._at_risk
+        return has_changed
+
+    def _is_surprised(self) -> bool:
+        if self._hazards is None:
+            return False
+        at_risk = (self._at_risk - self._older_at_risk).reshape(self._hazards.shape)
+        expected = (self._hazards * at_risk).sum(0)
+        # Bonuses are bets on late reuse, which quick reuse of new traffic must not stand in for.
+        late = slice(expected.cumsum().searchsorted(expected.sum() / 3), None)
+        missing = _POOR_SHARE * expected[late].sum() - self._recent_reused[late].sum()
+        self._shortfall = max(0, self._shortfall + missing * self._evidence_per_chunk)
+        return self._shortfall > _MAX_SHORTFALL
+
+    @property
+    def _evidence_per_chunk(self) -> float:
+        """A request's chunks come back together, so they are one piece of evidence, not many."""
+        return float(self._size_moments[0] / self._size_moments[1])
 
     def bonus(self, kind: Kind, capacity: int) -> int:
         """How many ticks longer than under LRU to keep such a chunk in a cache of that size."""
@@ -82,8 +111,7 @@ class ReuseModel:
 
     def _estimate_hazards(self) -> _Array:
         """The chance of reuse within each age bucket, as a product of one factor per feature."""
-        # A request's chunks come back together, so they are one piece of evidence, not many.
-        scale = self._size_moments[0] / self._size_moments[1]
+        scale = self._evidence_per_chunk
         reused, at_risk = self._reused * scale, self._at_risk * scale
         pooled = (reused.sum((0, 1, 2)) + 0.05) / (at_risk.sum((0, 1, 2)) + 1)
         hazards: _Array = (reused.sum((1, 2), keepdims=True) + 1) / (
@@ -106,9 +134,11 @@ class ReuseModel:
         # By kind and lifetime: the hits that one chunk earns, and the ticks that it takes up.
         hits, room = 1 - waiting, np.insert(np.cumsum(widths, 1), 0, 0, 1)
         rates, kinds = self._rates, np.arange(len(hits))
-        lru_lifetime = min(np.interp(capacity, rates @ room, _EDGES), self._now)
+        # Nothing is promised for longer than the present traffic has lasted.
+        observed = self._now - self._start
+        lru_lifetime = min(np.interp(capacity, rates @ room, _EDGES), observed)
         lru_hits = np.interp(capacity, rates @ room, rates @ hits)
-        allowed = _EDGES.searchsorted(min(_MAX_LIFETIMES * lru_lifetime, self._now), "right")
+        allowed = _EDGES.searchsorted(min(_MAX_LIFETIMES * lru_lifetime, observed), "right")
         hits, room = hits[:, :allowed], room[:, :allowed]
         # Finds the lowest price of room, in hits per tick, at which everything fits.
         low, high, best = -25.0, 0.0, np.zeros_like(kinds)

@@ -165,6 +165,32 @@ class TestSize:
         fill(writer, [7, 8])
         assert on_disk(root) == set(keys([0, 1, 2, 3, 4, 7, 8]))
 
+    def test_keep_dates_chunks_before_or_after_now(self, open_tier, root):
+        tier = open_tier()
+        fill(tier, range(7))
+        tier.contains(keys([5, 6]))
+        tier.keep(keys([0, 5, 6]), [60, -60, -60])
+        tier.contains(keys([6]))
+        fill(tier, [7, 8])
+        assert on_disk(root) == set(keys([0, 2, 3, 4, 6, 7, 8]))
+
+    @pytest.mark.parametrize("recorded_between", [False, True])
+    def test_one_request_cannot_demote_what_another_keeps(self, open_tier, root, recorded_between):
+        tier = open_tier()
+        fill(tier, range(6))
+        tier.keep(keys([0, 1]), [60, 60])
+        fill(tier, [5] if recorded_between else [])
+        tier.keep(keys([0, 4]), [-60, -60])
+        fill(tier, [6, 7, 8])
+        assert on_disk(root) == set(keys([0, 1, 3, 5, 6, 7, 8]))
+
+    def test_a_catalog_of_an_older_schema_is_rebuilt(self, open_tier, root):
+        fill(tier := open_tier(), range(7))
+        query(root, "ALTER TABLE chunks DROP COLUMN kept_ns")
+        fill(tier, [7])
+        assert len(query(root, "SELECT kept_ns FROM chunks")) == 7
+        assert_consistent(root)
+
     def test_a_batch_larger_than_the_size_keeps_its_head(self, open_tier, root):
         assert open_tier().write(keys(range(200)), [CHUNK] * 200) == [n < 7 for n in range(200)]
         assert on_disk(root) == set(keys(range(7)))
