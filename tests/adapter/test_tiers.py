@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -78,11 +79,13 @@ def test_a_tier_that_lost_a_chunk_gets_it_back_from_cpu_memory(start, redis_serv
     assert start(kvferry(tiers=[redis_url])).ask(prompt(600)).num_loaded_tokens == 512
 
 
+@pytest.mark.slow
 def test_a_full_directory_evicts_tails_first(start, tmp_path):
     config = kvferry(cpu_size=0, tiers=[f"file://{tmp_path}/kv?size=4MiB"], eviction="lru")
     shape = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
     engine = start(config, shape=shape, engine_args={"max_num_batched_tokens": 256})
     engine.ask(prompt(4000, 1))
+    time.sleep(0.8)  # The catalog records use in batches.
     engine.ask(prompt(4000, 2))
     assert 0 < engine.reload(prompt(4000, 1)).num_loaded_tokens < 3840
 

@@ -97,7 +97,9 @@ class LateMail:
     def take_receipts(self):
         finished, failed = self._take_receipts()
         for request_id in sorted(finished):
-            assert request_id in self.loading, f"{request_id} was reported twice, or never asked for"
+            assert request_id in self.loading, (
+                f"{request_id} was reported twice, or never asked for"
+            )
             self.loading.remove(request_id)
             self._receipts.append((request_id, request_id in failed))
         due = self._due(self._receipts)
@@ -134,8 +136,18 @@ class Simulation:
             self.engines.append(stack.enter_context(closing(engine)))
             stack.callback(self._unstall, engine)
             self.mail += [LateMail(r.connector.worker, generator) for r in engine.runners]
+        for engine in self.engines:
+            scheduler = engine.scheduler
+            scheduler._preempt_request = self._counted("preemptions", scheduler._preempt_request)
         self.history = deque([[]], maxlen=12)
         self.live = []
+
+    def _counted(self, name, function):
+        def counted(*args, **kwargs):
+            self.counts[name] += 1
+            return function(*args, **kwargs)
+
+        return counted
 
     def _choose_engine(self, num_tiers):
         choose = self.random.choice
@@ -148,7 +160,9 @@ class Simulation:
         staging = num_tiers * num_ranks * max(1, len(stages)) * staging_bytes(4096)
         config = kvferry(
             cpu_size=num_pages and staging + num_pages * 4096,
-            tiers=[f"file:///{number}?compress={choose(['on', 'off'])}" for number in range(num_tiers)],
+            tiers=[
+                f"file:///{number}?compress={choose(['on', 'off'])}" for number in range(num_tiers)
+            ],
             chunk_tokens=32,
             load_timeout_s=0.05,
             lookup_timeout_s=0.05,
@@ -192,7 +206,9 @@ class Simulation:
             if result.finish_reason is None:
                 self.live.append(entry)
             elif result.finish_reason.name != "ABORT":
-                assert len(result.tokens) == max_tokens, f"a request ended with {result.finish_reason}"
+                assert len(result.tokens) == max_tokens, (
+                    f"a request ended with {result.finish_reason}"
+                )
                 self.history.append(tokens + result.tokens)
                 self.counts["loaded tokens"] += result.num_loaded_tokens
                 if result.kv_transfer_params and self.random.random() < 0.8:
@@ -210,7 +226,9 @@ class Simulation:
         for owner, result, *_ in self.live:
             if owner is engine and self.random.random() < 0.5:
                 engine.abort(result)
-        engine.run(until=lambda: not engine.scheduler.requests and not engine.scheduler.deferred_frees)
+        engine.run(
+            until=lambda: not engine.scheduler.requests and not engine.scheduler.deferred_frees
+        )
         if engine.scheduler.needs_kv_cache_zeroing:  # On a CPU, these must drain as a server's do.
             engine.run()
         kind = self.random.choice(["reset", "reset", "sleep", "sleep", "new weights"])

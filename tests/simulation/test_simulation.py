@@ -1,0 +1,91 @@
+"""A minute of the fault simulation, and proof that it notices faults."""
+
+from collections import Counter
+
+import pytest
+
+from kvferry.connectors.messages import Ack
+from kvferry.connectors.vllm.block_pool import VllmBlockPool
+from kvferry.scheduler_side.index import Index
+from kvferry.scheduler_side.ledger import Ledger
+from kvferry.scheduler_side.prompt import Prompt
+from kvferry.scheduler_side.scheduler import Scheduler
+from kvferry.worker_side import tier_channel
+from kvferry.worker_side.outbox import Outbox
+from support.simulation import simulate
+from support.stream_double import LazyStream
+
+pytestmark = pytest.mark.slow
+NUM_REQUESTS = 150
+
+
+@pytest.fixture
+def model(tmp_path_factory):
+    return tmp_path_factory.getbasetemp() / "model"
+
+
+def test_no_seed_gives_wrong_kv_a_stuck_request_or_a_leak(model):
+    counts = sum((simulate(seed, NUM_REQUESTS, model) for seed in range(60)), Counter())
+    happened = ("loaded tokens", "failed load tokens", "tier faults", "hand-offs", "preemptions")
+    aborts = ("abort WAITING", "abort RUNNING", "abort WAITING_FOR_REMOTE_KVS")
+    assert all(counts[name] for name in (*happened, *aborts, "reset", "sleep", "new weights")), (
+        counts
+    )
+
+
+def nothing(original):
+    return lambda *args, **kwargs: None
+
+
+def ack_for_every_rank(original):
+    def copied(self, store_id, ok):
+        original(self, store_id, ok)
+        with self._lock:
+            self._open_report().copied += [Ack(rank, store_id, ok) for rank in range(2)]
+
+    return copied
+
+
+def report_loads_twice(original):
+    def take_receipts(self):
+        receipts = original(self)
+        self._loads |= dict.fromkeys(receipts.finished, True)
+        return receipts
+
+    return take_receipts
+
+
+def trust_any_request(original):
+    return lambda self, tracked: self._matcher.prompt(tracked)
+
+
+FAULTS = {
+    "a store does not wait for the forward pass": [(LazyStream, "wait", nothing)],
+    "a copy is reported before it lands": [(LazyStream, "synchronize", nothing)],
+    "source blocks are not pinned": [
+        (VllmBlockPool, "pin", nothing),
+        (VllmBlockPool, "unpin", nothing),
+    ],
+    "one rank speaks for all": [(Outbox, "copied", ack_for_every_rank)],
+    "a failed load counts as done": [
+        (Outbox, "loaded", lambda f: lambda self, name, ok: f(self, name, True))
+    ],
+    "a load is reported twice": [(Outbox, "take_receipts", report_loads_twice)],
+    "chunks are not verified": [(tier_channel, "restore", nothing)],
+    "new weights keep the old chunks": [(Scheduler, "reset", nothing)],
+    "an aborted load's blocks are stored": [(Scheduler, "_storable", trust_any_request)],
+    "groups share keys": [(Prompt, "key", lambda f: lambda self, group_id, end: f(self, 0, end))],
+    "slots are never unpinned": [(Index, "unpin", nothing)],
+    "an abort is not told to the ledger": [(Ledger, "abort_receive", nothing)],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(model, monkeypatch, fault):
+    for owner, name, spoil in FAULTS[fault]:
+        monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    with pytest.raises((AssertionError, KeyError)) as caught:  # noqa: PT012
+        for seed in range(200):
+            simulate(seed, NUM_REQUESTS, model)
+    assert caught.value.__notes__[0].startswith("seed ")
+    print(fault, caught.value.__notes__[0][:9], repr(caught.value)[:90])
