@@ -14,7 +14,11 @@ def token_bytes(model: str) -> int:
     """Takes a config.json, its directory, or a name on the Hub. Assumes 16-bit KV."""
     path = Path(model.strip()).expanduser()
     try:
-        if not path.exists():
+        if (
+            not path.exists()
+            and not model.strip().startswith((".", "/", "~"))
+            and path.suffix != ".json"
+        ):
             from huggingface_hub import hf_hub_download
 
             path = Path(hf_hub_download(model.strip(), "config.json"))
