@@ -1,5 +1,6 @@
 """The settings in `kv_connector_extra_config`. docs/configuration.md describes them."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,7 +30,7 @@ def _as_word(value: object) -> object:
 
 
 def _as_path(value: object) -> object:
-    return Path(value.strip()).expanduser().absolute() if isinstance(value, str) else value
+    return Path(os.path.expanduser(value.strip())).absolute() if isinstance(value, str) else value
 
 
 _Seconds = Annotated[float, BeforeValidator(_no_bool), Field(gt=0, le=600)]

@@ -183,6 +183,20 @@ class TierDirectory(Protocol):
     def note_fault(self, tier: int, cause: Cause, detail: str) -> None: ...
 
 
+class Keyed(Protocol):
+    """A request's tokens, as the keys of their chunks."""
+
+    @property
+    def num_hashed_tokens(self) -> int: ...
+
+    def key(self, group_id: int, end: int) -> bytes: ...
+
+
+class TraceSink(Protocol):
+    def record(self, prompt: Keyed, arrival_s: float, input_length: int, num_tokens: int) -> None:
+        """Hears of each request as it ends."""
+
+
 class Observer(Protocol):
     """Hears what enters and leaves CPU memory."""
 

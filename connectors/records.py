@@ -1,6 +1,6 @@
 """What an engine tells the scheduler half: the cache's shape, each request, and each step."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -93,9 +93,13 @@ class Step:
 
     started: Sequence[str]
     """Requests that got a fresh block table: new ones, and those resumed after preemption."""
-    computed_tokens: Iterable[tuple[str, int]]
-    """For every request in the batch, its tokens before this step."""
+    computed_tokens: Callable[[str], int]
+    """Gives a request's tokens before this step."""
     scheduled_tokens: Mapping[str, int]
+    max_decode_tokens: int = 1
+    """The most tokens that one step adds to a request that is decoding."""
     boundaries: Mapping[str, Sequence[Boundary]] = field(default_factory=dict)
     unconfirmed_steps: int = 0
     """If another connector's load feeds this batch: the steps until a failure would be known."""
+    may_block: bool = False
+    """Whether a step without tokens can take its time without holding up another engine."""

@@ -11,7 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from typing_extensions import override
 
-from kvferry.connectors.interface import BlockPool, Observer, SchedulerHalf, TierDirectory
+from kvferry.connectors.interface import (
+    BlockPool,
+    Observer,
+    SchedulerHalf,
+    TierDirectory,
+    TraceSink,
+)
 from kvferry.connectors.messages import Hello, Load, Output, Plan, Sample, Store
 from kvferry.connectors.records import Boundary, Geometry, Request, Step
 from kvferry.scheduler_side.costs import Costs
@@ -21,7 +27,6 @@ from kvferry.scheduler_side.matcher import Matcher
 from kvferry.scheduler_side.planner import Candidate, Planner
 from kvferry.scheduler_side.policy import Policy, Visit
 from kvferry.scheduler_side.prompt import Prompt
-from kvferry.scheduler_side.recorder import Recorder
 from kvferry.scheduler_side.share import Share
 from kvferry.scheduler_side.tracked import Tracked
 from kvferry.scheduler_side.visits import Visits
@@ -42,7 +47,7 @@ class Scheduler(SchedulerHalf):
         lookup_timeout_s: float,
         writes_tiers: bool = True,
         observer: Observer | None = None,
-        recorder: Recorder | None = None,
+        recorder: TraceSink | None = None,
         tier_slots: Mapping[int, int] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -64,6 +69,7 @@ class Scheduler(SchedulerHalf):
         self._epoch = 0
         self._requests: dict[str, Tracked] = {}
         self._touch_after: list[tuple[int | None, list[bytes], dict[int, list[float]]]] = []
+        self._checks: dict[int, list[Tracked]] = {}
         self._plan = Plan()
         self._step = 0
         self._confirmed_step = 0
@@ -105,24 +111,43 @@ class Scheduler(SchedulerHalf):
         self._step += 1
         if step.unconfirmed_steps:
             self._confirmed_step = self._step + step.unconfirmed_steps
-        requests, scheduled = self._requests, step.scheduled_tokens
+        requests = self._requests
         self._costs.watch_prefills()
         for request_id in step.started:
             self._start(requests[request_id])
-        for request_id, num_tokens in step.computed_tokens:
-            tracked = requests[request_id]
-            num_tokens += scheduled[request_id]
-            if num_tokens >= tracked.due_tokens:
-                self._store(tracked, tracked.offered_tokens, num_tokens)
+        for tracked in self._checks.pop(self._step, ()):
+            if (
+                tracked.check_step == self._step
+                and requests.get(tracked.request.request_id) is tracked
+            ):
+                self._check(tracked, step)
         for request_id, boundaries in step.boundaries.items():
             if request_id in requests:
                 self._store(requests[request_id], 0, 0, boundaries)
         plan, self._plan = self._plan, Plan()
         plan.namespace = self._matcher.namespace
+        if step.may_block and not step.scheduled_tokens and self.ledger.num_receives:
+            plan.is_idle = not any(tracked.running for tracked in requests.values())
         return plan
+
+    def _check(self, tracked: Tracked, step: Step) -> None:
+        """Stores what the step completes, and looks again when more could be complete."""
+        request_id, num_steps = tracked.request.request_id, 1
+        if num_scheduled := step.scheduled_tokens.get(request_id):
+            num_tokens = step.computed_tokens(request_id) + num_scheduled
+            if num_tokens >= tracked.due_tokens:
+                self._store(tracked, tracked.offered_tokens, num_tokens)
+            if num_tokens >= tracked.request.tokens.num_tokens:  # It is decoding.
+                num_steps = max(1, (tracked.due_tokens - num_tokens) // step.max_decode_tokens)
+        self._check_at(tracked, self._step + num_steps)
+
+    def _check_at(self, tracked: Tracked, step: int) -> None:
+        tracked.check_step = step
+        self._checks.setdefault(step, []).append(tracked)
 
     def _start(self, tracked: Tracked) -> None:
         tracked.running = True
+        self._check_at(tracked, self._step)
         tracked.offered_tokens = tracked.due_tokens = 0
         tracked.confirmed_step = self._confirmed_step
         tokens = tracked.request.tokens
@@ -184,6 +209,8 @@ class Scheduler(SchedulerHalf):
         self, request_id: str, num_settled_tokens: int, boundaries: Sequence[Boundary] = ()
     ) -> bool:
         tracked = self._requests.pop(request_id)
+        if tracked in (waiting := self._checks.get(tracked.check_step, [])):
+            waiting.remove(tracked)
         self._costs.forget(request_id)
         if self.ledger.abort_receive(request_id):
             self._plan.cancelled.append(request_id)

@@ -8,7 +8,7 @@ from kvferry.connectors.records import Request
 from kvferry.scheduler_side.prompt import Prompt
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Tracked:
     request: Request
     handoff_deadline: float = 0.0
@@ -34,4 +34,6 @@ class Tracked:
     """The chunks up to here have had their chance to be stored."""
     due_tokens: int = 0
     """Where its next chunk ends."""
+    check_step: int = 0
+    """The first step that could reach that end. Until then, the request costs nothing."""
     last_tier_store: int | None = None

@@ -5,11 +5,11 @@ A visit outlasts preemption and failed loads, which would otherwise look like re
 
 import time
 
+from kvferry.connectors.interface import TraceSink
 from kvferry.connectors.records import Geometry, Request
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.policy import Ids, Policy, Visit
 from kvferry.scheduler_side.prompt import Prompt
-from kvferry.scheduler_side.recorder import Recorder
 
 
 class Visits:
@@ -18,7 +18,7 @@ class Visits:
         geometry: Geometry,
         index: Index,
         policy: Policy,
-        recorder: Recorder | None,
+        recorder: TraceSink | None,
     ) -> None:
         self._geometry, self._index, self._policy = geometry, index, policy
         self._recorder = recorder

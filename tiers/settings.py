@@ -22,7 +22,12 @@ def parse_size(value: object) -> int:
         value = int(value)
     if not _SIZE_TEXT.fullmatch(text := str(value)):
         raise ValueError('write a size such as "64GiB" or "500MB", or a whole number of bytes')
-    return int(_BYTE_SIZE.validate_python(re.sub(r"i\s*$", "ib", text.lower())))
+    if (
+        len(text) > 64
+        or (size := _BYTE_SIZE.validate_python(re.sub(r"i\s*$", "ib", text.lower()))) >= 1 << 63
+    ):
+        raise ValueError("write a size below 8 EiB")
+    return int(size)
 
 
 def format_size(num_bytes: int) -> str:

@@ -175,7 +175,7 @@ class Lane:
             # long one, but only for as long as the long one would have taken.
             due = self._num_rounds + num_bytes // self._round_bytes
             heapq.heappush(self._queue, (due, next(self._arrivals), copy))
-            self._changed.notify_all()
+            self._changed.notify()  # Each wake-up costs the engine's thread a system call.
 
     def _serve(self, mover: _Mover) -> None:
         stream = None
@@ -213,6 +213,7 @@ class Lane:
                 copy.num_users += 1
                 copy.is_empty = False
                 self._num_rounds += 1
+                self._changed.notify()
             else:  # The caller takes over the queue's share.
                 heapq.heappop(self._queue)
             return copy, work

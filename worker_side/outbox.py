@@ -13,6 +13,7 @@ class Outbox:
         self._lock = threading.Lock()
         self._report: Report | None = Report(hellos=[hello])
         self._loads: dict[str, bool] = {}
+        self.has_receipts = threading.Event()
 
     def _open_report(self) -> Report:
         self._report = self._report or Report()
@@ -25,6 +26,7 @@ class Outbox:
     def loaded(self, request_id: str, ok: bool) -> None:
         with self._lock:
             self._loads[request_id] = ok
+            self.has_receipts.set()
 
     def copied(self, store_id: int, ok: bool) -> None:
         with self._lock:
@@ -51,6 +53,7 @@ class Outbox:
             return _NO_RECEIPTS
         with self._lock:
             loads, self._loads = self._loads, {}
+            self.has_receipts.clear()
         return Receipts(set(loads), {request_id for request_id, ok in loads.items() if not ok})
 
     def take_report(self) -> Report | None:

@@ -29,6 +29,8 @@ _FLUSH_S = 2.5
 _DRAIN_S = 1.0
 _JOIN_S = 0.5
 _DEADLINE_CHECK_S = 0.02
+_IDLE_WAIT_S = 0.005
+"""Also the most that this delays a request that arrives meanwhile."""
 
 
 class Rank(NamedTuple):
@@ -62,6 +64,7 @@ class Worker(WorkerHalf):
         self._namespaces: set[str] = set()
         self._channels: list[TierChannel] = []
         self._next_check = 0.0
+        self._steps_since_receipt = 0
         self._suspended = self._is_replica = False
         with ExitStack() as stack:
             stack.callback(self._close_tiers)
@@ -118,12 +121,20 @@ class Worker(WorkerHalf):
                 chunks = [chunk for chunk in chunks if chunk.block_ids]
             job = self._transfers.store(store, chunks, after, refuse=self._suspended)
             self._stores[store.store_id] = job
+        # The engine would poll every millisecond, taking a core and the GIL from the copies. A
+        # receipt reaches the scheduler a step or two later, and those steps must not sleep.
+        self._steps_since_receipt += 1
+        if plan.is_idle and self._steps_since_receipt > 2:
+            self._outbox.has_receipts.wait(_IDLE_WAIT_S)
 
     @override
     def take_receipts(self) -> Receipts:
         if (self._loads or self._stores) and time.monotonic() >= self._next_check:
             self._check_deadlines()
-        return self._outbox.take_receipts()
+        receipts = self._outbox.take_receipts()
+        if receipts.finished:
+            self._steps_since_receipt = 0
+        return receipts
 
     @override
     def take_report(self) -> Report | None:

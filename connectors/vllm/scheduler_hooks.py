@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
-from itertools import chain
 from typing import Any, cast
 
 from typing_extensions import override
@@ -60,6 +59,8 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         self._blocks = VllmBlockPool(kv_cache_manager)
         self._scopes = Scopes(self._vllm_config)
         self._requests: dict[str, tuple[Request, Params]] = {}
+        self._max_decode_tokens = 1 + self._vllm_config.num_scheduled_spec_tokens
+        self._is_alone = self._vllm_config.parallel_config.data_parallel_size == 1
         self._hit_sources: Mapping[int | None, int] = {}
         pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
         self._events = EventLog(geometry, pool) if pool.enable_kv_cache_events else None
@@ -147,14 +148,12 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        new, old = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
         step = records.Step(
-            started=[request.req_id for request in new],
-            computed_tokens=chain(
-                zip(old.req_ids, old.num_computed_tokens, strict=True),
-                [(request.req_id, request.num_computed_tokens) for request in new],
-            ),
-            scheduled_tokens=scheduler_output.num_scheduled_tokens,
+            [request.req_id for request in scheduler_output.scheduled_new_reqs],
+            self._computed_tokens,
+            scheduler_output.num_scheduled_tokens,
+            self._max_decode_tokens,
+            may_block=self._is_alone,
         )
         if scheduler_output.has_sync_kv_loads:
             step.unconfirmed_steps = self._vllm_config.max_concurrent_batches
@@ -165,6 +164,9 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
                 if request_id in self._requests
             }
         return PlanMetadata(self.scheduler.plan(step))
+
+    def _computed_tokens(self, request_id: str) -> int:
+        return self._requests[request_id][0].num_computed_tokens
 
     def _boundaries(
         self, request: Request, offers: list[tuple[int, int, int]]
@@ -182,6 +184,10 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     @override
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         metadata = cast(ReportMetadata | None, connector_output.kv_connector_worker_meta)
+        if not (
+            metadata or connector_output.finished_recving or connector_output.invalid_block_ids
+        ):
+            return
         receipts = Receipts(
             connector_output.finished_recving or frozenset(), connector_output.failed_recving
         )
@@ -235,4 +241,4 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def get_kv_connector_stats(self) -> KVConnectorStats | None:
-        return self._collector.collect() if self._collector else None
+        return self._collector.collect(is_busy=bool(self._requests)) if self._collector else None

@@ -1,5 +1,6 @@
 """Carries measurements from the scheduler half to vLLM's log line and Prometheus metrics."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ HISTOGRAMS = {
     "load_seconds": "How long one rank took over one request's load.",
     "store_seconds": "How long one rank took over one store, waiting included.",
 }
+_BATCH_S = 0.05
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _Row = tuple[str, Sequence[str], float]
@@ -101,6 +103,7 @@ class Collector:
         self._names |= {watch.number: watch.name for watch in directory.watches}
         self._state: object = None
         self._was_settled = True
+        self._next_time = 0.0
         self._totals: dict[tuple[str, tuple[str, ...]], int] = {}
 
     @property
@@ -108,7 +111,12 @@ class Collector:
         """Whether the tiers' usage is about to change, or has changed since the last step."""
         return not self._was_settled
 
-    def collect(self) -> Stats | None:
+    def collect(self, is_busy: bool) -> Stats | None:
+        """A busy engine will step again, so what it measures can be sent in batches."""
+        now = time.monotonic()
+        if is_busy and now < self._next_time:
+            return None
+        self._next_time = now + _BATCH_S
         self._was_settled = self._directory.is_settled()
         index, ledger = self._scheduler.index, self._scheduler.ledger
         samples, watches = self._scheduler.samples, self._directory.watches

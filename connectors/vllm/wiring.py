@@ -9,11 +9,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvferry.connectors.config import Config
 from kvferry.connectors.interface import BlockPool, Observer
+from kvferry.connectors.recorder import Recorder
 from kvferry.connectors.sizing import Host, Placement, count_slots
 from kvferry.connectors.vllm.cache import group_layers, read_geometry, stage_block_bytes
 from kvferry.connectors.vllm.fingerprint import describe_kernels, find_namespace
 from kvferry.scheduler_side.learnt import POLICIES
-from kvferry.scheduler_side.recorder import Recorder
 from kvferry.scheduler_side.scheduler import Scheduler
 from kvferry.tiers.directory import Directory
 from kvferry.tiers.interface import aligned

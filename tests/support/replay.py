@@ -61,21 +61,21 @@ class Replay:
         self.half.add_request(Request(name, tokens, self._scope))
         if done := self.half.match(name, 0):
             self.half.start_load(name, done)
-            self._step(Step([], [], {}), loaded={name})
+            self._step(Step([], len, {}), loaded={name})
             self.hit_tokens += done
         started = [name]
         while done < length:
             size = min(8192, length - done)
-            self._step(Step(started, [(name, done)], {name: size}))
+            self._step(Step(started, {name: done}.get, {name: size}))
             started, done = [], done + size
         while size := min(CHUNK - done % CHUNK, length + record.output_length - done):
             yield size / TOKENS_PER_S
             tokens.num_tokens = done = done + size
             if done % CHUNK == 0:
                 tokens.block_hashes.append(b"%d of %s" % (done, name.encode()))
-            self._step(Step([], [(name, done - 1)], {name: 1}))
+            self._step(Step([], {name: done - 1}.get, {name: 1}))
         self.half.finish_request(name, done)
-        self._step(Step([], [], {}))
+        self._step(Step([], len, {}))
 
     def _step(self, step, loaded=frozenset()):
         stores = self.half.plan(step).stores

@@ -18,8 +18,8 @@ from pathlib import Path
 from queue import Full, Queue
 from typing import NamedTuple
 
+from kvferry.connectors.interface import Keyed
 from kvferry.connectors.records import Geometry
-from kvferry.scheduler_side.prompt import Prompt
 from kvferry.tiers.settings import ConfigError, format_size
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Recorder:
         thread.start()
         self.close = weakref.finalize(self, _drain, self._queue, thread)
 
-    def record(self, prompt: Prompt, arrival_s: float, input_length: int, num_tokens: int) -> None:
+    def record(self, prompt: Keyed, arrival_s: float, input_length: int, num_tokens: int) -> None:
         size = self._block_tokens
         ends = range(size, min(input_length, prompt.num_hashed_tokens) + 1, size)
         if len(ends) < input_length // size:
