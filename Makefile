@@ -15,7 +15,7 @@ INSTALLED := .venv/installed-$(INPUTS)
 # Trust the system's certificates, as a proxy requires.
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: test quick lint demo setup redis
+.PHONY: test quick lint demo bench soak setup redis
 .NOTPARALLEL:
 
 test: setup redis lint
@@ -31,6 +31,13 @@ lint: setup
 
 demo: setup
 	$(BIN)/python -m kvferry.bench.demo
+
+bench: setup redis
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/kvferry bench compare
+
+soak: setup redis
+	cd tests && ../$(BIN)/python -m support.soak --minutes 20
+	cd tests && VLLM_LOGGING_LEVEL=CRITICAL ../$(BIN)/python -m support.simulation
 
 setup: $(INSTALLED)
 
