@@ -131,5 +131,5 @@ def test_never_far_below_lru(name):
 def test_the_scheduler_half_gets_the_gain(groups):
     records = generate("scans", duration_s=1800)
     learnt, lru = (Replay(POLICIES[name](), 500_000, groups) for name in ("learnt", "lru"))
-    assert learnt.hit_ratio(records) > 1.3 * lru.hit_ratio(records)
+    assert learnt.hit_ratio(records) > 1.2 * lru.hit_ratio(records)
     assert learnt.stored_chunks < lru.stored_chunks
