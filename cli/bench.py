@@ -133,7 +133,7 @@ def compare(
     shape: _Shape = "8b",
     short: Annotated[int, typer.Option(min=256, help="Tokens of the short prompt.")] = 1024,
     long: Annotated[int, typer.Option(max=1 << 18, help="Tokens of the long prompt.")] = 8192,
-    rounds: Annotated[int, typer.Option(min=1, max=100)] = 5,
+    rounds: Annotated[int, typer.Option(min=1, max=100)] = 3,
     layout: _Layout = "LBNHC",
     scattered: _Scattered = True,
     scratch: _Scratch = None,

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,11 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     """Views the last dimension as integers, which compare by their bytes and copy fast."""
     raw = values.view(torch.uint8)
     return raw.view(torch.int64) if raw.size(-1) % 8 == 0 else raw
+
+
+def _fastest(values: torch.Tensor) -> Any:
+    """On the CPU, NumPy indexes whole rows at a time, and starts no threads that go on spinning."""
+    return values.numpy() if values.is_cpu else values
 
 
 @dataclass
@@ -93,11 +99,9 @@ class StandInModel:
             for group_id, group in enumerate(self._groups)
             for name in group.layer_names
         ]
-        self._num_wrong = torch.zeros((), dtype=torch.int64, device=self.layers[0].pages.device)
+        self._is_wrong = False
 
-    def _locate(
-        self, layer: _Layer, work: Work, tokens: range
-    ) -> Iterator[tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
+    def _locate(self, layer: _Layer, work: Work, tokens: range) -> Iterator[tuple[Any, Any]]:
         """Yields where the tokens' KV lies in the layer, and what it should be."""
         group = self._groups[layer.group_id]
         ranks = self._num_context_ranks if group.dcp_sharded else 1
@@ -116,8 +120,8 @@ class StandInModel:
         picks = (work.hashes[positions] + layer.salt) % _NUM_ROWS
         where = torch.from_numpy(np.stack([block_ids * ratio + part, state, picks]))
         piece_tokens = max(1, _PIECE_BYTES // layer.rows[0].nbytes)
-        for piece in where.to(layer.pages.device).split(piece_tokens, dim=1):
-            yield (piece[0], piece[1]), layer.rows.index_select(0, piece[2])
+        for piece in map(_fastest, where.to(layer.pages.device).split(piece_tokens, dim=1)):
+            yield (piece[0], piece[1]), _fastest(layer.rows)[piece[2]]
 
     def forward(self, layers: slice, batch: Sequence[Work]) -> None:
         for layer in self.layers[layers]:
@@ -130,7 +134,7 @@ class StandInModel:
 
     def _write(self, layer: _Layer, work: Work) -> None:
         for where, values in self._locate(layer, work, work.tokens):
-            layer.pages[where] = values
+            _fastest(layer.pages)[where] = values
 
     def _check(self, layer: _Layer, work: Work) -> None:
         if work.reads_prefix and (stop := work.tokens.start):
@@ -139,7 +143,7 @@ class StandInModel:
             if span := getattr(group.manager_config.params, "attention_chunk_size", 0):
                 start = stop // span * span
             for where, values in self._locate(layer, work, range(start, stop)):
-                self._num_wrong += (layer.pages[where] ^ values).count_nonzero()
+                self._is_wrong |= (_fastest(layer.pages)[where] != values).any()
 
     def prepare_blocks(self, zeroed: Sequence[int], copies: Sequence[Sequence[int]]) -> None:
         for layer in self.layers:
@@ -151,5 +155,5 @@ class StandInModel:
                 blocks[target] = blocks[source]
 
     def raise_if_wrong(self) -> None:
-        if self._num_wrong.item():
+        if self._is_wrong:
             raise WrongKV("A forward pass read KV that is not its prefix's.")

@@ -1,6 +1,6 @@
 """Runs the sections of the comparison. Each is imported late, since some need no vLLM."""
 
-import os
+import gc
 import pkgutil
 import shutil
 import tempfile
@@ -37,7 +37,7 @@ class Skipped(Exception):
 @dataclass
 class Comparison:
     site: Site
-    num_rounds: int = 5
+    num_rounds: int = 3
     short_tokens: int = 1024
     long_tokens: int = 8192
     num_requests: int = 128
@@ -48,7 +48,7 @@ class Comparison:
 
     def require(self, sections: Iterable[str]) -> None:
         """Refuses before anything starts. Sizes are in long prompts: KV, host memory, disk."""
-        needs = {"disk": (1, 9, 10), "redis": (1, 10, 0), "real": (0, 12, 8), "cpu": (1, 9, 0)}
+        needs = {"disk": (1, 9, 12), "redis": (1, 11, 0), "real": (0, 12, 8), "cpu": (1, 9, 0)}
         needs |= {"concurrent": (4, 5, 7), "throughput": (1, 2, 0), "matmul": (2, 4, 0)}
         unit = (self.long_tokens + self.short_tokens) * self.site.shape.token_bytes
         for name in sections:
@@ -60,6 +60,7 @@ class Comparison:
                 pkgutil.resolve_name(f"{__package__}.{SECTIONS[section]}")(self)
         except Skipped as reason:
             self.results.notes.append(f"Skipped {section}: {reason}.")
+        gc.collect()  # Pools go with their engines, which are full of cycles.
 
     def new_directory(self) -> Path:
         return Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir=self.site.directory)))
@@ -68,7 +69,9 @@ class Comparison:
         if not (program := shutil.which("redis-server")):
             raise Skipped("redis-server is not on the PATH")
         arguments = ("--maxmemory", "1000gb")  # Without any, kvferry stops at a modest default.
-        return self.stack.enter_context(LoopbackRedis(*arguments, program=os.path.abspath(program)))
+        return self.stack.enter_context(
+            LoopbackRedis(*arguments, program=str(Path(program).absolute()))
+        )
 
     def has_lmcache(self) -> bool:
         note = "LMCache is not installed, so its clients are left out."

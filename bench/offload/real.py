@@ -8,11 +8,12 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 from unittest import mock
@@ -37,7 +38,8 @@ from kvferry.bench.offload.restore import judge_restores, pool_bytes, record_hoo
 from kvferry.bench.offload.results import OURS
 from kvferry.bench.offload.rig import PEER, PEER_SETTINGS, HookClock, new_prompt, transfer_config
 
-_DECODE_STEPS = 16
+_DECODE_STEPS = 6
+"""Few, since a large batch is slow without a GPU."""
 
 
 class _Engine:
@@ -47,7 +49,7 @@ class _Engine:
         self._ids = count()
         mock.patch.object(TorchAttention, "forward", self._skip_attention).start()
         config = EngineArgs(**arguments).create_engine_config()
-        self._core = EngineCore(config, UniProcExecutor, log_stats=True)
+        self._core = EngineCore(config, UniProcExecutor, collect_stats=True)
         self._clock = HookClock(self._core.scheduler.get_kv_connector(), get_kv_transfer_group())
         gc.freeze()
 
@@ -111,7 +113,7 @@ class _Engine:
         return seconds - min(self._ask(prompt) for _ in range(2)), read_bytes, hook_ns
 
     def decode(self, prompts: list[list[int]]) -> Counter[str]:
-        requests = [self._add(prompt, _DECODE_STEPS + 8) for prompt in prompts]
+        requests = [self._add(prompt, _DECODE_STEPS + 3) for prompt in prompts]
         self._run(lambda: requests[-1].num_output_tokens >= 2)
         self._clock.take()
         self._run(lambda: requests[-1].num_output_tokens >= 2 + _DECODE_STEPS)
@@ -162,12 +164,16 @@ def _start(run: Comparison, who: str) -> Callable[..., Any]:
         "kv_cache_memory_bytes": num_tokens * run.site.shape.token_bytes,
         "kv_transfer_config": transfer_config(who, size, place),
     }
-    process = run.stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    # Killed by Ctrl-C, the peer would leave its pool in /dev/shm.
+    deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), deaf)
+    run.stack.enter_context(process)
 
-    def call(*args: object) -> Any:
-        return process.submit(_call, json.dumps(arguments), *args).result()
+    def call(method: str, *args: object) -> Any:
+        return process.submit(_call, json.dumps(arguments), method, *args).result()
 
-    with mock.patch.dict(os.environ, nogpu.ENVIRONMENT | nogpu.PRIVATE_ENVIRONMENT):
+    in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    with mock.patch.dict(os.environ, nogpu.ENVIRONMENT | nogpu.PRIVATE_ENVIRONMENT | in_process):
         call("serve", new_prompt(17))
     run.stack.callback(call, "close")
     return call
@@ -177,7 +183,7 @@ def real(run: Comparison) -> None:
     results, shape, lengths = run.results, run.site.shape, (run.short_tokens, run.long_tokens)
     if len(shape.layers) > 1 or shape.replicated:
         raise Skipped("it needs a dense shape")
-    engines = {who: _start(run, who) for who in (OURS, *list(PEER_SETTINGS)[1:])}
+    engines = {who: _start(run, who) for who in (OURS, list(PEER_SETTINGS)[-1])}
     pairs = [[new_prompt(n + 1) for n in lengths] for _ in range(2)]
     store_ns = {}
     for who, call in engines.items():
@@ -193,7 +199,7 @@ def real(run: Comparison) -> None:
                 results.add(f"{tier}: read from the device", "share", who, share)
         record_hooks(results, request, who, store_ns[who] + hook_ns)
         turns[who] += 1
-    for who, call in results.interleave(engines.items(), 1):
+    for who, call in engines.items():
         prompts = [new_prompt(1 + n % 16) for n in range(run.num_requests)]
         record_hooks(results, step, who, call("decode", prompts), _DECODE_STEPS)
     judge_restores(run, ("real cpu", "real disk"))

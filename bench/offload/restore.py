@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,13 +39,16 @@ def record_hooks(results: Results, name: str, who: str, ns: Counter[str], count:
 
 class _Connector:
     def __init__(self, run: Comparison, config: dict[str, Any]) -> None:
-        self._start = partial(Rig, run.site, config, run.long_tokens)
+        self._new_rig = partial(Rig, run.site, config, run.long_tokens)
+        self._is_peer = config["kv_connector"] == PEER
         self._prompts: dict[int, list[int]] = {}
-        self.rig = self._start()
-        self.clock = self.rig.time_hooks()
+        self._running = run.stack.enter_context(ExitStack())
+        self._start()
         self.num_steps = 0
-        run.stack.callback(gc.collect)
-        run.stack.callback(lambda: self.rig.close())
+
+    def _start(self) -> None:
+        self.rig = self._running.enter_context(closing(self._new_rig()))
+        self.clock = self.rig.time_hooks()
 
     def store(self, num_tokens: int) -> float:
         # One more token, so that every connector and vLLM's own cache hit the same length.
@@ -54,12 +57,15 @@ class _Connector:
         self.rig.use_model(True)
         return self.rig.ask(prompt).drain_s
 
-    def restart(self) -> None:
-        self.rig.close()
-        del self.rig, self.clock
-        gc.collect()
-        self.rig = self._start()
-        self.clock = self.rig.time_hooks()
+    def empty_pool(self) -> None:
+        if self._is_peer:
+            # After a restart, page faults in its pool would make its reads twice as slow.
+            self.rig.scheduler.reset_connector_cache()
+        else:  # To kvferry, that call means new weights.
+            self._running.close()
+            del self.rig, self.clock
+            gc.collect()
+            self._start()
         self.rig.use_model(False)
         self.rig.ask(new_prompt(CHUNK_TOKENS + 1))  # Starts the threads that start lazily.
 
@@ -134,16 +140,18 @@ def _race(
     course = Course(run.stack, run.site, needed_bytes(run.site.shape, run.long_tokens))
     limits = course.limits(limit)
     if lmcache and len(run.site.shape.layers) == 1 and run.has_lmcache():
-        chunk_bytes = CHUNK_TOKENS * run.site.shape.token_bytes
-        for n in (2, 8):
-            client = lmcache_client(run.stack, lmcache, n, chunk_bytes)
-            contenders[f"{LMCACHE} + copy, {n} workers"] = _Bare(run, course, client, True)
+        # Its default chunk, and its smallest, which suits Redis far better.
+        block_tokens = run.site.shape.block_tokens
+        for tokens, n in ((CHUNK_TOKENS, 8), (block_tokens, 2), (block_tokens, 8)):
+            client = lmcache_client(run.stack, lmcache, n, tokens * run.site.shape.token_bytes)
+            name = f"{LMCACHE} + copy, chunk {tokens}, {n} workers"
+            contenders[name] = _Bare(run, course, client, True)
         if isinstance(lmcache, int):
             limits[f"{LIMIT}: 256 KiB values"] = lmcache_client(run.stack, lmcache, 8, 256 << 10)
     contenders |= {who: _Bare(run, course, client, False) for who, client in limits.items()}
 
     for who, contender in results.interleave(contenders.items(), run.num_rounds):
-        for n in lengths:
+        for n in (*lengths, *[run.short_tokens] * 2) if tier == "cpu" else lengths:
             # A tier keeps the long prompt of the first round, which saves room and time.
             if tier == "cpu" or n == run.short_tokens:
                 results.add(f"{tier}: store {n} tokens", "ms", who, 1e3 * contender.store(n))
@@ -153,7 +161,7 @@ def _race(
                 _restore(results, tier, who, contender, n)
         if tier != "cpu":
             if isinstance(contender, _Connector):
-                contender.restart()
+                contender.empty_pool()
             for n in lengths:
                 _restore(results, tier, who, contender, n)
     for name in [f"{tier}: {way} {n} tokens" for way in ("restore", "store") for n in lengths]:
@@ -195,7 +203,7 @@ def cpu(run: Comparison) -> None:
 
 def disk(run: Comparison) -> None:
     places: dict[str, str | None] = {OURS: f"{run.new_directory().as_uri()}?size=1TB"}
-    places |= {who: str(run.new_directory()) for who in list(PEER_SETTINGS)[:2]}
+    places |= {who: str(run.new_directory()) for who in list(PEER_SETTINGS)[::2]}
     _race(run, "disk", places, run.new_directory(), run.new_directory())
     judge_restores(run, ("cpu", "disk"))
 

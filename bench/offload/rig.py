@@ -15,7 +15,7 @@ from vllm.distributed import parallel_state
 
 from kvferry.bench.nogpu.offloading import MemmoveStream
 from kvferry.bench.offline.engine import OfflineEngine, Result
-from kvferry.bench.offline.setup import VOCABULARY, Setup
+from kvferry.bench.offline.setup import VOCABULARY, Setup, engine_config
 from kvferry.bench.offload.results import OURS
 from kvferry.bench.offload.site import Site
 from kvferry.bench.shapes import Shape
@@ -28,7 +28,6 @@ PEER_SETTINGS: dict[str, dict[str, object]] = {
     f"{PEER} 256, sync loads": {"block_size": 256, "sync_load_budget_bytes": 1 << 40},
 }
 _TIMEOUT_S = 600
-_OPENMP_SPIN_S = 0.01
 
 
 def transfer_config(who: str, cpu_bytes: int, tier: str | None = None) -> dict[str, Any]:
@@ -90,14 +89,11 @@ class _Model:
         self.last_end = 0.0
 
     def enqueue(self, work: Callable[[], object]) -> float:
-        started = time.perf_counter()
-        self.first_start = self.first_start or started
+        self.first_start = self.first_start or time.perf_counter()
         if self.runs:
             work()
             if torch.cuda.is_available():
                 torch.cuda.current_stream().synchronize()
-            elif time.perf_counter() - started > _OPENMP_SPIN_S:
-                time.sleep(_OPENMP_SPIN_S)  # Lets torch's threads leave the cores.
         self.last_end = max(time.perf_counter(), self.last_end) + self.pace_s
         return self.last_end
 
@@ -141,17 +137,15 @@ class Rig(OfflineEngine):
             engine_args={"max_model_len": length, "max_num_batched_tokens": length} | engine_args,
             allocate=site.kv_memory,
         )
+        if not gc.get_freeze_count():  # As vLLM does, so that no collection walks its modules.
+            engine_config(setup)
+            gc.freeze()
         # The peer waits at a barrier for its other ranks, of which there are none.
         alone = mock.Mock(spec=["barrier"], world_size=1)
         with mock.patch.multiple(parallel_state, _WORLD=alone, _TP=alone, _PP=alone, _PCP=alone):
             super().__init__(setup, lambda: self._model)
         self.run()
         gc.collect()
-        gc.freeze()  # As vLLM does once it has started.
-
-    def close(self) -> None:
-        super().close()
-        gc.unfreeze()
 
     def time_hooks(self) -> HookClock:
         return HookClock(self.scheduler.connector, self.runners[0].connector)
@@ -173,7 +167,6 @@ class Rig(OfflineEngine):
         if self._site.scattered:
             random.Random(0).shuffle(blocks)
         queue.append_n(blocks)
-        time.sleep(_OPENMP_SPIN_S)
 
     def ask(self, prompt: Sequence[int], max_tokens: int = 1) -> Answer:
         self._model.first_start, num_steps = None, self.num_steps

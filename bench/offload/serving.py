@@ -34,7 +34,6 @@ _FORWARD_S = 0.02
 def start(
     run: Comparison, config: Any, num_tokens: int, shape: Shape | None = None, **args: Any
 ) -> Rig:
-    run.stack.callback(gc.collect)
     rig = run.stack.enter_context(closing(Rig(run.site, config, num_tokens, shape, **args)))
     rig.use_model(False)
     return rig
@@ -138,7 +137,7 @@ def concurrent(run: Comparison) -> None:
         for prompt in (single, *many):
             rig.ask(prompt)
         rate, wait = f"{tier}: load bandwidth", f"{tier}: short load"
-        for _ in results.interleave([rig], min(run.num_rounds, 3)):
+        for _ in results.interleave([rig], run.num_rounds):
             [seconds] = _restore_together(rig, [single])
             results.add(rate, "GB/s", "one request", long * token_gb / seconds)
             seconds = max(_restore_together(rig, many, [new_prompt(num_new)]))

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -78,6 +79,7 @@ class Site(ExitStack):
         self._kv.fill_(1)
         if self._kv.is_cuda:
             torch.cuda.synchronize()
+        time.sleep(0.01)  # Lets torch's threads leave the cores.
 
     def require(self, kv_bytes: int, host_bytes: int, disk_bytes: int) -> None:
         free = min(psutil.virtual_memory().available, Host.inspect().container_bytes)

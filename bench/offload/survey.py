@@ -66,8 +66,8 @@ class Row:
 def _passes(site: Site, given: Mapping[str, Any]) -> tuple[list[tuple[str, Any, Any]], int]:
     """Returns each pass's name, config and place for the limit, and the size of the CPU pool."""
     if given["kv_connector"] != NAME:
-        size = int(given.get(_EXTRA, {}).get("cpu_bytes_to_use", 0))
-        return [(given["kv_connector"], site.confine(given), None)], size
+        pool_bytes = int(given.get(_EXTRA, {}).get("cpu_bytes_to_use", 0))
+        return [(given["kv_connector"], site.confine(given), None)], pool_bytes
     config = Config.from_extra_config(given.get(_EXTRA, {}))
     size = config.cpu_size
     if size is None:
@@ -129,6 +129,8 @@ def survey(
         del rig
         gc.collect()
         _measure_limit(site, row, place, needed_bytes(site.shape, probe_tokens))
+    # With all tiers together, a store lasts until the slowest has it.
+    rows[-1].store_limit_gb_s = min(row.store_limit_gb_s for row in rows)
     return rows
 
 
@@ -190,10 +192,10 @@ def _measure_limit(site: Site, row: Row, place: Path | str | None, num_bytes: in
     with ExitStack() as stack:
         course = Course(stack, site, num_bytes)
         for client in course.limits(place).values():
-            times = [
-                (course.write(client, num_bytes), course.read(client, num_bytes))
-                for _ in range(_NUM_PROBES)
-            ]
+            times = np.empty((_NUM_PROBES, 2))
+            for probe, way in np.ndindex(times.shape):
+                site.wipe_kv()  # Or the last copy would still be in the CPU's cache.
+                times[probe, way] = (course.write, course.read)[way](client, num_bytes)
             store, load = map(float, num_bytes / 1e9 / np.median(times, axis=0))
             row.store_limit_gb_s = max(row.store_limit_gb_s, store)
             row.load_limit_gb_s = max(row.load_limit_gb_s, load)
