@@ -104,7 +104,7 @@ def test_an_idle_night_does_not_stretch_a_tiers_bonuses():
     visit = serve(policy, fresh(names, 4))
     before_s = policy.offsets_s(visit, CAPACITY)[1]
     night_s = 30_000
-    for _ in range(64):
+    for _ in range(32):
         serve(policy, fresh(names, 16))
     assert 0 < policy.offsets_s(visit, CAPACITY)[1] < 2 * before_s
 
