@@ -38,6 +38,7 @@ from kvferry.bench.offload.restore import judge_restores, pool_bytes, record_hoo
 from kvferry.bench.offload.results import OURS
 from kvferry.bench.offload.rig import PEER, PEER_SETTINGS, HookClock, new_prompt, transfer_config
 
+_TIMEOUT_S = 120
 _DECODE_STEPS = 6
 """Few, since a large batch is slow without a GPU."""
 
@@ -77,7 +78,10 @@ class _Engine:
         return request
 
     def _run(self, until: Callable[[], object] | None = None) -> None:
+        deadline = time.monotonic() + _TIMEOUT_S
         while not until() if until else self._core.scheduler.has_requests():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The engine is still busy after {_TIMEOUT_S} s.")
             _, ran_model = self._core.step_fn()
             self._core.post_step(ran_model)
             if not ran_model:
