@@ -33,7 +33,8 @@ class ForkedServer(Server):
 
     def __init__(self, *args: Any, prepare: Callable[[], None] | None = None, **kwargs: Any):
         """`prepare` runs in the server's process before vLLM starts."""
-        super().__init__(*args, **nogpu.ENGINE_ARGS | kwargs)
+        arguments: dict[str, Any] = {**nogpu.ENGINE_ARGS, **kwargs}
+        super().__init__(*args, **arguments)
         self.environment |= nogpu.ENVIRONMENT
         self._prepare = prepare
 

@@ -1,13 +1,13 @@
-"""Mamba2 and MLA kernels in plain torch, under the names and signatures of vLLM's compiled ones.
+"""Mamba2, MLA and gpt-oss kernels in plain torch, named and called as vLLM's compiled ones are.
 
-Each writes its results in place. None handles draft tokens.
+None handles draft tokens.
 """
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import linear, silu, softplus
 
 
 def _advance(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -96,9 +96,39 @@ def mla_decode_kvcache(
         out[row] = torch.softmax(scale * query[row] @ latents.T, -1) @ latents[:, : out.shape[-1]]
 
 
+def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
+    out.copy_(weight)
+
+
+def cpu_fused_moe(
+    out: Tensor,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    w13_bias: Tensor,
+    w2_bias: Tensor,
+    shares: Tensor,
+    expert_ids: Tensor,
+    skip_shares: bool,
+    activation: str,
+    isa: str,
+) -> None:
+    assert (activation, skip_shares) == ("swigluoai", False), "only gpt-oss's experts are written"
+    total = torch.zeros_like(x)
+    for expert in range(len(w13)):
+        rows, choices = (expert_ids == expert).nonzero(as_tuple=True)
+        both = linear(x[rows], w13[expert], w13_bias[expert]).clamp(max=7)
+        gate, up = both[:, ::2], both[:, 1::2].clamp(min=-7)
+        y = linear((up + 1) * gate * torch.sigmoid(1.702 * gate), w2[expert], w2_bias[expert])
+        total[rows] += shares[rows, choices, None] * y
+    out.copy_(total)
+
+
 KERNELS = (
     mamba_chunk_scan_fwd_cpu,
     selective_state_update_cpu,
     causal_conv1d_update_cpu_vec,
     mla_decode_kvcache,
+    prepack_moe_weight,
+    cpu_fused_moe,
 )

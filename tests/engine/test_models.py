@@ -15,8 +15,9 @@ def trip(tmp_path, file_url, redis_url):
     return zoo.Trip(tmp_path, file_url, redis_url)
 
 
-def test_a_sliding_window_hybrid_prefilled_in_chunks_loads_only_its_window(trip, tmp_path):
-    model = zoo.save_gemma3(tmp_path / "model")
+@pytest.mark.parametrize("save", [zoo.save_gemma3, zoo.save_gpt_oss])
+def test_a_sliding_window_hybrid_prefilled_in_chunks_loads_only_its_window(trip, tmp_path, save):
+    model = save(tmp_path / "model")
     for tier, server in trip.run(model, REQUESTS, 512, max_num_batched_tokens=200):
         loaded_bytes = zoo.by_tier(server, "loaded_bytes_total")[tier]
         assert loaded_bytes == (512 + zoo.WINDOW_TOKENS) * KV_BYTES_PER_TOKEN

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+import redis
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -27,6 +28,11 @@ _WINDOWED = SIZES | {
 def save_gemma3(directory):
     config = transformers.Gemma3TextConfig(**_WINDOWED, query_pre_attn_scalar=16)
     config.tie_word_embeddings, config.initializer_range = True, 0.03
+    return save_model(directory, config)
+
+
+def save_gpt_oss(directory):
+    config = transformers.GptOssConfig(**_WINDOWED, num_local_experts=4, num_experts_per_tok=2)
     return save_model(directory, config)
 
 
@@ -86,7 +92,7 @@ def save_llava(directory):
     vision = transformers.CLIPVisionConfig(
         hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=1
     )
-    vision.image_size, vision.patch_size = 32, 8
+    vision.image_size, vision.patch_size, vision.hidden_act = 32, 8, "relu"
     config = transformers.LlavaConfig(
         vision_config=vision,
         text_config=transformers.LlamaConfig(**SIZES | {"vocab_size": len(tokenizer)}),
@@ -96,6 +102,10 @@ def save_llava(directory):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         transformers.LlavaForConditionalGeneration(config).save_pretrained(directory)
+    # vLLM expects the names that published checkpoints have.
+    path, tower = directory / "model.safetensors", "vision_tower."
+    weights = load_file(path)
+    save_file({n.replace(tower, f"{tower}vision_model."): w for n, w in weights.items()}, path)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,
@@ -177,10 +187,25 @@ def use_small_kernel_blocks():
     TorchAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda spec=None: [16])
 
 
+def use_async_scheduling():
+    """It is the default on a GPU, but vLLM's CPU platform turns it off."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    check = CpuPlatform.check_and_update_config
+
+    def check_and_turn_on(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+        print("Scheduling with", config.scheduler_config.get_scheduler_cls().__name__, flush=True)
+
+    CpuPlatform.check_and_update_config = staticmethod(check_and_turn_on)
+
+
 def assert_same_answer(answer, expected):
     """A hit changes the shapes of the matrix products, and with them the last bits."""
-    assert answer.token_ids == expected.token_ids
-    assert answer.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
+    assert answer.token_ids == expected.token_ids, (answer.token_ids, expected.token_ids)
+    logprobs = pytest.approx(expected.logprobs, abs=2e-4)
+    assert answer.logprobs == logprobs, (answer.logprobs, logprobs)
 
 
 class Trip:
@@ -208,8 +233,9 @@ class Trip:
                 self._forget(server)
                 before = by_tier(server, "hit_tokens_total")
                 answer = request(server)
-                assert answer.cached_tokens == hit_tokens
-                assert by_tier(server, "hit_tokens_total") - before == {tier: hit_tokens}
+                hits = by_tier(server, "hit_tokens_total") - before
+                assert hits == {tier: hit_tokens}, hits
+                assert answer.cached_tokens == hit_tokens, answer
                 assert_same_answer(answer, cold)
             settle(server)
             return tier, server
@@ -221,10 +247,17 @@ class Trip:
                 assert self.answers[-1].cached_tokens == 0
                 settle(server)
             yield reload(server, "cpu")
+        # The first tier to answer may serve a load, so only one holds the prompt at a time.
+        self._swap_redis_data()
         with start(0) as server:
             yield reload(server, "file")
+            self._swap_redis_data()
             clear_tier(self._tiers[0])
             yield reload(server, "redis")
+
+    def _swap_redis_data(self):
+        with redis.Redis.from_url(self._tiers[1].partition("?")[0]) as client:
+            client.swapdb(0, 1)
 
     @staticmethod
     def _forget(server):
