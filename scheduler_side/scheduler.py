@@ -32,6 +32,7 @@ from kvferry.scheduler_side.tracked import Tracked
 from kvferry.scheduler_side.visits import Visits
 
 _PROBE_CHUNKS = 8
+_DECODE_BATCH_STEPS = 16
 
 
 class Scheduler(SchedulerHalf):
@@ -65,6 +66,9 @@ class Scheduler(SchedulerHalf):
             geometry, self.index, tiers, namespace, self._costs, lookup_timeout_s, clock
         )
         self._positional_groups = [g for g, group in geometry.groups.items() if not group.recurrent]
+        # Stores that start together cost far less each. A window's blocks cannot wait, though.
+        has_window = any(g.window_tokens and not g.recurrent for g in geometry.groups.values())
+        self._decode_batch_steps = 1 if has_window else _DECODE_BATCH_STEPS
         self._hellos: dict[int, Hello] = {}
         self._epoch = 0
         self._requests: dict[str, Tracked] = {}
@@ -139,6 +143,7 @@ class Scheduler(SchedulerHalf):
                 self._store(tracked, tracked.offered_tokens, num_tokens)
             if num_tokens >= tracked.request.tokens.num_tokens:  # It is decoding.
                 num_steps = max(1, (tracked.due_tokens - num_tokens) // step.max_decode_tokens)
+                num_steps += -(self._step + num_steps) % self._decode_batch_steps
         self._check_at(tracked, self._step + num_steps)
 
     def _check_at(self, tracked: Tracked, step: int) -> None:

@@ -23,7 +23,9 @@ from kvferry.worker_side.host_memory import HostMemory
 from kvferry.worker_side.jobs import LoadJob, StoreJob, Task
 from kvferry.worker_side.outbox import Outbox
 
-_NUM_READERS = 4
+_MAX_READERS = 8
+_READ_AHEAD_BYTES = 288 << 20
+"""A disk reaches its rate only with many reads in flight, some of them always checking."""
 _NUM_WRITERS = 2
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH_CHUNKS = 16
@@ -36,9 +38,17 @@ def _batch_size(slot_bytes: int) -> int:
     return max(1, min(_BATCH_BYTES // stored_bytes(slot_bytes), _MAX_BATCH_CHUNKS))
 
 
+def _num_readers(slot_bytes: int) -> int:
+    return max(2, min(_READ_AHEAD_BYTES // stored_bytes(slot_bytes), _MAX_READERS))
+
+
 def staging_bytes(slot_bytes: int) -> int:
     """The host memory that one rank needs for each tier."""
-    return (_NUM_READERS + _NUM_WRITERS) * _batch_size(slot_bytes) * stored_bytes(slot_bytes)
+    return (
+        (_num_readers(slot_bytes) + _NUM_WRITERS)
+        * _batch_size(slot_bytes)
+        * stored_bytes(slot_bytes)
+    )
 
 
 def _view(memory: torch.Tensor) -> memoryview:
@@ -89,15 +99,16 @@ class TierChannel:
         model: str,
         compress: bool | None,
     ) -> None:
-        self._compression = Compression(compress, _NUM_READERS)
+        num_readers = self._num_readers = _num_readers(copier.slot_bytes)
+        self._compression = Compression(compress, num_readers)
         self._number, self.tier = number, tier
         self._copier, self._pool, self._outbox = copier, pool, outbox
         self._shard, self._model = shard, model
         size = self._batch_size = _batch_size(copier.slot_bytes)
-        slots = range((_NUM_READERS + _NUM_WRITERS) * size)
+        slots = range((num_readers + _NUM_WRITERS) * size)
         self._staging = HostMemory(copier.device, len(slots), stored_bytes(copier.slot_bytes))
-        self._readers = _Crew("kvferry-read", slots[: _NUM_READERS * size : size])
-        self._writers = _Crew("kvferry-write", slots[_NUM_READERS * size :: size])
+        self._readers = _Crew("kvferry-read", slots[: num_readers * size : size])
+        self._writers = _Crew("kvferry-write", slots[num_readers * size :: size])
 
     def _batches(self, chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
         return (chunks[n : n + self._batch_size] for n in range(0, len(chunks), self._batch_size))
@@ -116,7 +127,7 @@ class TierChannel:
     def read_s(self, job: LoadJob) -> float:
         """The tier's own part in a load's time, without the waits for the device."""
         batches = [seconds for tier, seconds in job.read_s if tier == self._number]
-        return sum(batches) / max(1, min(len(batches), _NUM_READERS))
+        return sum(batches) / max(1, min(len(batches), self._num_readers))
 
     def _load_batch(self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int) -> None:
         ok = False

@@ -16,10 +16,11 @@ from kvferry.connectors.vllm import fingerprint
 from kvferry.tiers import directory
 from kvferry.tiers.settings import ConfigError
 from kvferry.worker_side import transfers
+from kvferry.worker_side.tier_channel import staging_bytes
 from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
 from support.redis_server import wait_until
 
-STAGING_BYTES = 96 * (CHUNK_BYTES + 4096)
+STAGING_BYTES = staging_bytes(CHUNK_BYTES)
 
 
 def name(url):
