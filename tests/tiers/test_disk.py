@@ -578,6 +578,18 @@ class TestDirectory:
         with pytest.raises(ConfigError, match=r"mounted.*Read-only"):
             open_tier(directory=mount("tmpfs", "ro"))
 
+    @pytest.mark.parametrize("name", ["", "chunks"])
+    def test_a_directory_without_write_permission_is_refused(
+        self, open_tier, root, monkeypatch, name
+    ):
+        open_tier()
+        (root / name).chmod(0o500)
+        if os.geteuid() == 0:  # Modes do not bind root.
+            monkeypatch.setattr(os, "access", lambda path, _: os.stat(path).st_mode & stat.S_IWUSR)
+        with pytest.raises(ConfigError, match=f"cannot write to {root / name}:"):
+            open_tier()
+        (root / name).chmod(0o700)
+
     def test_another_users_directory_is_refused(self, open_tier, root, monkeypatch):
         root.mkdir()
         monkeypatch.setattr(os, "geteuid", lambda: root.stat().st_uid + 1)
@@ -670,6 +682,31 @@ class TestOperations:
         tier.write([key(1)], [CHUNK])
         (root / "chunks" / key(1)).unlink()
         assert (tier.clear(key(1)[:16]), tier.contains([key(1)])) == (0, [False])
+
+    def test_a_clear_removes_what_a_dead_writer_left(self, open_tier, root):
+        tier = open_tier()
+        (root / "transit" / f"{key(1)}.{0:016}").write_bytes(BYTES)
+        assert (tier.clear(), os.listdir(root / "transit")) == (0, [])
+
+    @pytest.mark.parametrize("num_stored", [0, 3])
+    def test_a_full_disk_with_no_catalog_is_cleared(self, open_tier, mount, num_stored):
+        directory = mount("tmpfs", "size=8m")
+        tier, root = open_tier("size=4MiB", directory), directory / "kvferry-v1"
+        fill(tier, range(num_stored))
+        (root / "catalog.db").unlink()
+        with pytest.raises(OSError, match="No space"):
+            (directory / "hog").write_bytes(bytes(9 * MIB))
+        assert (tier.clear(), on_disk(root)) == (num_stored, set())
+
+    def test_a_clear_needs_no_room_for_renames(self, open_tier, root, monkeypatch):
+        def refuse(*_):
+            raise OSError(errno.ENOSPC, "transit/ cannot grow")
+
+        tier = open_tier()
+        fill(tier, range(3))
+        monkeypatch.setattr(os, "rename", refuse)
+        assert (tier.clear(), on_disk(root)) == (3, set())
+        assert tier.contains(keys(range(3))) == [False] * 3
 
     def test_a_clock_that_was_set_back_stops_no_store(self, open_tier, root):
         tier = open_tier()

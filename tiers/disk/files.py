@@ -2,6 +2,7 @@
 
 - A file in `chunks/` arrived whole, by rename, and is never written again.
 - Every chunk comes and goes through `transit/`, so what a killed process left undone is there.
+  Only a full disk, which may refuse a rename, has chunks unlinked in place.
 - Whoever reads or writes a file holds a shared flock on it, which the kernel drops at death.
 - Files enter `transit/` and `chunks/` only under `Files.locked`.
 - Only names that kvferry gives are ever counted or removed.
@@ -42,6 +43,12 @@ class Files:
             raise PermissionError(errno.EPERM, f"It belongs to user {owner}", str(self.root))
         self.chunks.mkdir(0o700, exist_ok=True)
         self.transit.mkdir(0o700, exist_ok=True)
+
+    def check_writable(self) -> None:
+        """Covers the directories that the probe does not write to."""
+        for directory in (self.root, self.chunks):
+            if not os.access(directory, os.W_OK):
+                raise PermissionError(errno.EACCES, "It is read-only", str(directory))
 
     def probe_direct_io(self) -> None:
         """Writes a page, since some file systems accept O_DIRECT and then refuse the transfer."""

@@ -71,6 +71,7 @@ class DiskTier(Tier):
                 raise ConfigError(f"Tier {url} does not exist: there is no {self._files.root}.")
             with _unless_full():
                 self._files.make_directories()
+                self._files.check_writable()
                 self._files.probe_direct_io()
         except OSError as error:
             raise unwritable(url, error.filename or self._files.root, error) from None
@@ -153,12 +154,14 @@ class DiskTier(Tier):
             self.delete(keys)
             count += len(keys)
             time.sleep(_YIELD_S)  # The lock has no queue, so writers would never get it.
-        # Rows whose files had gone already would still answer lookups.
+        # Dead writers' files hold KV too, and rows whose files had gone would answer lookups.
         page = partial(Catalog.keys, prefix=prefix, count=16 * _REMOVALS_PER_HOLD)
         after = ""
-        while keys := self._change(partial(page, after=after), _LOCK_TIMEOUT_S):
-            self._remove(keys, (), _LOCK_TIMEOUT_S)
-            after = keys[-1]
+        with _unless_full():
+            self._change(partial(space.settle, self._files), _LOCK_TIMEOUT_S)
+            while keys := self._change(partial(page, after=after), _LOCK_TIMEOUT_S):
+                self._remove(keys, (), _LOCK_TIMEOUT_S)
+                after = keys[-1]
         return count
 
     def scan(self) -> Iterator[Entry]:
@@ -226,9 +229,15 @@ class DiskTier(Tier):
                 self._files.retire(key)
             space.settle(self._files, catalog, keys)
 
-        if keys:
-            with _unless_full():
-                self._change(remove, timeout_s)
+        if not keys:
+            return
+        with _unless_full():
+            self._change(remove, timeout_s)
+            return
+        # A rename or a rebuild needs room. A row that outlives its file costs only a miss.
+        with self._files.locked(timeout_s):
+            for key in doomed:
+                Path(self._files.path(key)).unlink(missing_ok=True)
 
     def _limit(self) -> int:
         """Returns the directory's size: the one that the last user to start gave."""
