@@ -12,6 +12,7 @@ Invariants:
 
 import json
 import mmap
+import os
 import re
 import select
 import threading
@@ -24,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import redis
 from pydantic import Field
 
 from kvferry.tiers.interface import ALIGNMENT, Tier, Value
@@ -34,6 +36,7 @@ try:
     from lmcache.v1.distributed.api import ObjectKey
     from lmcache.v1.distributed.l2_adapters import create_l2_adapter
     from lmcache.v1.distributed.l2_adapters.config import get_l2_adapter_config_class
+    from lmcache.v1.distributed.l2_adapters.resp_l2_adapter import RESPL2AdapterConfig
     from lmcache.v1.memory_management import BytesBufferMemoryObj
     from lmcache.v1.platform import consume_fd
 except ImportError as error:
@@ -49,6 +52,7 @@ _TYPES += ["plugin", "resp", "s3", "sagemaker-hyperpod", "valkey"]
 # LMCache's server applies these, not the adapter. Ignored, they would be a false promise.
 _SERVER_SETTINGS = ["eviction", "max_capacity_gb", "serde"]
 _SECRET = re.compile(r'"[^"]*(?:pass|secret|token|key|cred)[^"]*": "(.+?)(?<!\\)"', re.IGNORECASE)
+_LOGIN_TIMEOUT_S = 3
 _LOOKUP_BATCH = 1024
 _STORES_PER_ADAPTER = 50_000  # The native adapters remember every key that they have stored.
 
@@ -78,6 +82,39 @@ def _batches(names: list[ObjectKey], views: list[memoryview]) -> Iterator[tuple[
 _CANARY = _name("canary-00")
 
 
+def _try_login(config: RESPL2AdapterConfig, timeout_s: float) -> None:
+    """Raises unless the server answers and accepts the credentials.
+
+    The `resp` adapter reports a refusal as silence. And closing it waits for its logins while
+    holding the GIL, so one that was opened on a frozen server would freeze the engine.
+    """
+    username = config.username or os.environ.get("LMCACHE_RESP_USERNAME")
+    password = config.password or os.environ.get("LMCACHE_RESP_PASSWORD")
+    try:
+        with redis.Redis(
+            config.host,
+            config.port,
+            username=username if password else None,
+            password=password,
+            socket_timeout=timeout_s,
+            socket_connect_timeout=timeout_s,
+            retry=None,
+            protocol=2,
+        ) as client:
+            client.ping()
+    except redis.AuthenticationError:
+        raise PermissionError(
+            "the server refuses the user or password. Check those in the file, "
+            "or LMCACHE_RESP_USERNAME and LMCACHE_RESP_PASSWORD."
+        ) from None
+    except redis.ResponseError:
+        pass  # It answers, though this user may not PING.
+    except redis.RedisError as error:  # Its text may repeat the password.
+        raise ConnectionError(
+            f"LMCache's adapter cannot reach {config.host}:{config.port} ({type(error).__name__})."
+        ) from None
+
+
 class _Connection:
     """Blocking calls to one adapter, for one thread at a time."""
 
@@ -88,6 +125,8 @@ class _Connection:
 
     def open(self) -> None:
         self._drop()
+        if isinstance(self._config, RESPL2AdapterConfig):
+            _try_login(self._config, min(self._timeout_s, _LOGIN_TIMEOUT_S))
         self.adapter = create_l2_adapter(self._config)
         self._scratch = memoryview(b"")
         self._num_stores = 0
@@ -222,7 +261,7 @@ class LMCacheTier(Tier):
                 reason = str(error)
                 for secret in _SECRET.findall(json.dumps(spec)):
                     reason = reason.replace(json.loads(f'"{secret}"'), "***")
-                raise ConfigError(f"Tier {url}: LMCache refuses the adapter: {reason}") from None
+                raise ConfigError(f"Tier {url}: the adapter cannot be used: {reason}") from None
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         found = []

@@ -135,6 +135,20 @@ def test_a_store_that_is_down_at_start_up_is_used_once_it_returns(open_tier, ser
     assert round_trip(tier)
 
 
+def test_a_frozen_server_with_a_password_gets_no_adapter(open_tier):
+    with RedisServer("--requirepass", "s3cret") as server:
+        server.freeze()
+        try:
+            tier = open_tier(resp(server, password="s3cret"), "?timeout_s=0.5")
+            # Closing one would stop every thread of this process until the thaw.
+            assert tier._reader.adapter is None
+            with pytest.raises(ConnectionError, match="cannot reach"):
+                tier.contains([key(1)])
+        finally:
+            server.thaw()
+        assert round_trip(tier)
+
+
 def test_a_load_that_timed_out_never_reaches_the_buffer(open_tier, server, monkeypatch):
     tier = open_tier(resp(server), "?timeout_s=1")
     assert round_trip(tier)
@@ -176,9 +190,19 @@ def test_an_adapter_is_replaced_before_its_memory_of_keys_grows(open_tier, serve
 def test_passwords_work_and_are_never_shown(open_tier, capfd):
     with RedisServer("--requirepass", "right-s3cret") as server:
         assert round_trip(open_tier(resp(server, password="right-s3cret")))
-        with pytest.raises(OSError, match="credentials") as refusal:
-            open_tier(resp(server, password="wrong-s3cret"), "?timeout_s=1").contains([key(1)])
+        with pytest.raises(ConfigError, match="refuses the user or password") as refusal:
+            open_tier(resp(server, password="wrong-s3cret"))
     assert "s3cret" not in str(refusal.value) + "".join(capfd.readouterr())
+
+
+def test_credentials_come_from_the_environment_too(open_tier, server, monkeypatch):
+    server.client().execute_command("ACL SETUSER engine on >s3cret ~* +@all -ping")
+    server.client().config_set("requirepass", "other")
+    with pytest.raises(ConfigError, match="refuses the user or password"):
+        open_tier(resp(server))
+    monkeypatch.setenv("LMCACHE_RESP_USERNAME", "engine")
+    monkeypatch.setenv("LMCACHE_RESP_PASSWORD", "s3cret")
+    assert round_trip(open_tier(resp(server)))
 
 
 @pytest.mark.parametrize(
