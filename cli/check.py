@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvferry.cli.arguments import OneArgumentCommand
 from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
 from kvferry.tiers.interface import ALIGNMENT, Tier, aligned
 
@@ -13,7 +14,7 @@ _MAX_ROWS = 20
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(check)
+    app.command(cls=OneArgumentCommand)(check)
 
 
 def check(

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from kvferry.cli.arguments import OneArgumentCommand
 from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(doctor)
+    app.command(cls=OneArgumentCommand)(doctor)
 
 
 def doctor(

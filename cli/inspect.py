@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from kvferry.cli.arguments import OneArgumentCommand
 from kvferry.cli.output import JsonOption, print_json, print_table
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(inspect)
+    app.command(cls=OneArgumentCommand)(inspect)
 
 
 def inspect(

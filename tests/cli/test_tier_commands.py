@@ -126,6 +126,14 @@ def test_a_refusing_or_dead_server_gets_one_line_and_no_password(command):
         assert "\n" not in outcome.err.rstrip()
 
 
+@pytest.mark.parametrize("command", ["inspect", "check", "doctor"])
+def test_a_surplus_argument_is_refused_without_being_shown(command, file_url):
+    outcome = kvferry(command, file_url, "redis+unix://:s3cret@/absent")
+    assert (outcome.status, outcome.out) == (1, "")
+    assert f"{command} takes one argument" in outcome.err
+    assert "s3cret" not in outcome.err
+
+
 def check_then_repair(url):
     """Returns the first report, having seen that only a repair changes anything."""
     before, found = stored(url), kvferry("check", url, "--json")
