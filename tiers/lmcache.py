@@ -27,6 +27,8 @@ from typing import Any
 import numpy as np
 import redis
 from pydantic import Field
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from kvferry.tiers.interface import ALIGNMENT, Tier, Value
 from kvferry.tiers.settings import ConfigError, Settings, suggest
@@ -98,7 +100,7 @@ def _try_login(config: RESPL2AdapterConfig, timeout_s: float) -> None:
             password=password,
             socket_timeout=timeout_s,
             socket_connect_timeout=timeout_s,
-            retry=None,
+            retry=Retry(NoBackoff(), 0),
             protocol=2,
         ) as client:
             client.ping()
