@@ -21,4 +21,4 @@ def main() -> None:
     try:
         build_app()(prog_name="kvferry")
     except Exception as error:
-        raise SystemExit(f"kvferry: {error or type(error).__name__}") from None
+        raise SystemExit(f"kvferry: {str(error) or type(error).__name__}") from None

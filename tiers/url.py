@@ -32,7 +32,9 @@ class TierUrl:
     def parse(cls, text: str) -> Self:
         # Whatever precedes the last "@" may be a password, however badly it is escaped.
         shown = re.sub(r"(?s)(^|(?<=://))(?!\w[\w+.-]*://).*@", "***@", text.strip(), count=1)
-        shown = shown.partition("?")[0]
+        shown = re.split(r"[?,&;=]", shown)[0]
+        if re.search(r"(?i)pass(word)?=", text.partition("?")[0]):
+            raise ConfigError(f"Tier {shown!r}: write a password as scheme://user:password@host.")
         try:
             parts = urlsplit(text.strip())
             port = parts.port

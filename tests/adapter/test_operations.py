@@ -110,6 +110,12 @@ def test_a_clear_empties_every_tier_and_the_engines_still_share(
     assert start(config, layout="LBHNC").ask(prompt(600, 1)).num_loaded_tokens == 512
 
 
+def test_an_engine_that_has_served_nothing_clears_its_tiers(start, file_url):
+    start(kvferry(tiers=[file_url])).ask(prompt(600))
+    start(kvferry(tiers=[file_url]))
+    assert WorkerBase.kvferry_clear(None, "5") == {"removed": 2}
+
+
 def test_a_clear_under_a_live_copy_reports_it(start):
     engine = start()
     with engine.devices[0].stalled():

@@ -57,6 +57,7 @@ def test_one_tier_needs_no_list():
         *("redis://user:hunter2@cache", "redis://:hunter2/x@cache", "redis://:1/hunter2@cache"),
         *("redis://:hunter2#x@cache", "redis://:a?hunter2@cache", "user:hunter2@cache"),
         *("redis://cache?password=hunter2", "redis://:[hunter2@cache", "redis:/:hunter2@cache"),
+        *("redis://cache:6379,password=hunter2", "redis://cache/0&password=hunter2"),
         {"url": "redis://:hunter2@cache"},
     ],
 )
