@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -76,6 +77,13 @@ class _Layer:
     salt: int
 
 
+class _Tokens(NamedTuple):
+    block_ids: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    """Within this rank's share of the block."""
+    hashes: Hashes
+
+
 class StandInModel:
     """One rank's share. Every method enqueues device work only, and never waits for it."""
 
@@ -101,49 +109,70 @@ class StandInModel:
         ]
         self._is_wrong = False
 
-    def _locate(self, layer: _Layer, work: Work, tokens: range) -> Iterator[tuple[Any, Any]]:
-        """Yields where the tokens' KV lies in the layer, and what it should be."""
-        group = self._groups[layer.group_id]
+    def _locate(self, group_id: int, spans: Sequence[tuple[Work, range]]) -> _Tokens:
+        """Finds the whole batch's tokens at once, since a call costs more than a short request."""
+        group = self._groups[group_id]
         ranks = self._num_context_ranks if group.dcp_sharded else 1
-        positions = np.arange(tokens.start, tokens.stop)
         if group.manager_cls is MambaManager:
-            positions = positions[-1:]
-        positions = positions[positions % ranks == self._context_rank % ranks]
-        table = np.asarray(work.tables[layer.group_id], dtype=np.int64)
+            spans = [(work, span[-1:]) for work, span in spans]
+        lengths, stops = np.array([(len(span), span.stop) for _, span in spans]).T
+        owners = np.arange(len(spans)).repeat(lengths)
+        positions = np.arange(len(owners)) + (stops - lengths.cumsum())[owners]
+        hashes = np.concatenate([work.hashes[span.start : span.stop] for work, span in spans])
+        index, offsets = np.divmod(positions, resolve_dcp_kv_block_size(group, ranks))
+        # Padded with the null block, so that no token finds a block in another request's table.
+        tables = np.zeros((len(spans), index.max(initial=0) + 1), dtype=np.int64)
+        for row, (work, _) in zip(tables, spans, strict=True):
+            table = work.tables[group_id][: len(row)]
+            row[: len(table)] = table
+        block_ids = tables[owners, index]
+        is_here = positions % ranks == self._context_rank % ranks
         if group.manager_cls is DFlashSlidingWindowManager:  # It backs only what a draft reads.
-            positions = positions[table[positions // group.block_size] != 0]
-        index, offset = np.divmod(positions, resolve_dcp_kv_block_size(group, ranks))
-        ratio, num_states = len(layer.pages) // self._num_blocks, layer.pages.size(1)
-        part, state = np.divmod(offset // ranks % (ratio * num_states), num_states)
-        block_ids = table[index]
-        assert block_ids.all(), "A token that is needed lies in the null block."
-        picks = (work.hashes[positions] + layer.salt) % _NUM_ROWS
-        where = torch.from_numpy(np.stack([block_ids * ratio + part, state, picks]))
-        piece_tokens = max(1, _PIECE_BYTES // layer.rows[0].nbytes)
-        for piece in map(_fastest, where.to(layer.pages.device).split(piece_tokens, dim=1)):
-            yield (piece[0], piece[1]), _fastest(layer.rows)[piece[2]]
+            is_here &= block_ids != 0
+        assert block_ids[is_here].all(), "A token that is needed lies in the null block."
+        return _Tokens(block_ids[is_here], offsets[is_here] // ranks, hashes[is_here])
+
+    def _pieces(self, layer: _Layer, tokens: _Tokens) -> Iterator[tuple[Any, Any]]:
+        """Yields where the tokens' KV lies in the layer, and what it should be."""
+        rows, (num_pages, num_states, *_) = _fastest(layer.rows), layer.pages.shape
+        ratio = num_pages // self._num_blocks
+        part, state = np.divmod(tokens.offsets % (ratio * num_states), num_states)
+        picks = (tokens.hashes + layer.salt) % _NUM_ROWS
+        where: Any = np.array([tokens.block_ids * ratio + part, state, picks])
+        if not layer.pages.is_cpu:
+            where = torch.from_numpy(where).to(layer.pages.device)
+        piece_tokens = max(1, _PIECE_BYTES * _NUM_ROWS // rows.nbytes)
+        for start in range(0, len(picks), piece_tokens):
+            piece = where[:, start : start + piece_tokens]
+            yield (piece[0], piece[1]), rows[piece[2]]
+
+    def _prefix(self, group_id: int, stop: int) -> range:
+        """The earlier tokens that the one at `stop` reads."""
+        group = self._groups[group_id]
+        if span := getattr(group.manager_config.params, "attention_chunk_size", 0):
+            return range(stop // span * span, stop)
+        return range(max(0, stop - (group.sliding_window_reach or stop)), stop)
 
     def forward(self, layers: slice, batch: Sequence[Work]) -> None:
-        for layer in self.layers[layers]:
+        starts = [(work, work.tokens.start) for work in batch if work.reads_prefix]
+        for group_id, members in groupby(self.layers[layers], lambda layer: layer.group_id):
+            passes = [(self._write, self._locate(group_id, [(w, w.tokens) for w in batch]))]
+            if reads := [(work, self._prefix(group_id, start)) for work, start in starts if start]:
+                passes.append((self._check, self._locate(group_id, reads)))
             # State is read and then replaced. Attention reads what this very step has written.
-            is_recurrent = self._groups[layer.group_id].manager_cls is MambaManager
-            passes = (self._check, self._write) if is_recurrent else (self._write, self._check)
-            for run in passes:
-                for work in batch:
-                    run(layer, work)
+            if self._groups[group_id].manager_cls is MambaManager:
+                passes.reverse()
+            for layer in members:
+                for run, tokens in passes:
+                    run(layer, tokens)
 
-    def _write(self, layer: _Layer, work: Work) -> None:
-        for where, values in self._locate(layer, work, work.tokens):
+    def _write(self, layer: _Layer, tokens: _Tokens) -> None:
+        for where, values in self._pieces(layer, tokens):
             _fastest(layer.pages)[where] = values
 
-    def _check(self, layer: _Layer, work: Work) -> None:
-        if work.reads_prefix and (stop := work.tokens.start):
-            group = self._groups[layer.group_id]
-            start = max(0, stop - (group.sliding_window_reach or stop))
-            if span := getattr(group.manager_config.params, "attention_chunk_size", 0):
-                start = stop // span * span
-            for where, values in self._locate(layer, work, range(start, stop)):
-                self._is_wrong |= (_fastest(layer.pages)[where] != values).any()
+    def _check(self, layer: _Layer, tokens: _Tokens) -> None:
+        for where, values in self._pieces(layer, tokens):
+            self._is_wrong |= (_fastest(layer.pages)[where] != values).any()
 
     def prepare_blocks(self, zeroed: Sequence[int], copies: Sequence[Sequence[int]]) -> None:
         for layer in self.layers:

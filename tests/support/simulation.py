@@ -4,15 +4,23 @@ The seed fixes the engines, the traffic and every planted fault. kvferry's own t
 so their interleaving differs from run to run. Run `python -m support.simulation` from tests/.
 """
 
+import gc
+import logging
+import math
+import multiprocessing
+import os
 import random
 import tempfile
 import time
 from collections import Counter, deque
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import torch
 import typer
 
 from kvferry.bench.shapes import LAYOUTS, Layers, Shape
@@ -20,7 +28,7 @@ from kvferry.connectors.messages import Receipts
 from kvferry.tiers import directory
 from kvferry.tiers.interface import Tier
 from kvferry.tiers.url import TierUrl
-from kvferry.worker_side import transfers
+from kvferry.worker_side import lane, transfers
 from kvferry.worker_side.tier_channel import staging_bytes
 from support.offline import Engine, kvferry
 
@@ -297,13 +305,31 @@ def simulate(seed, num_requests, model_directory):
         return simulation.counts
 
 
-def main(requests: int = 1_000_000, first_seed: int = 0, requests_per_seed: int = 2000):
-    totals, seed = Counter(), first_seed
-    with tempfile.TemporaryDirectory() as model_directory:
-        while totals["requests"] < requests:
-            print(f"seed {seed}, after {totals['requests']:,} requests", flush=True)
-            totals += simulate(seed, requests_per_seed, Path(model_directory))
-            seed += 1
+def _simulate_in_worker(seed, num_requests, directory):
+    return simulate(seed, num_requests, Path(directory, str(os.getpid())))
+
+
+def main(
+    requests: int = 1_000_000,
+    first_seed: int = 0,
+    requests_per_seed: int = 2000,
+    jobs: int = 2 * len(os.sched_getaffinity(0)),  # A seed spends part of its time in stalls.
+):
+    logging.disable(logging.WARNING)  # Every planted fault is logged.
+    lane.logger.addFilter(lambda record: "planted" not in str(record.exc_info))
+    torch.set_num_threads(1)  # Otherwise each tiny copy leaves a team of threads spinning.
+    gc.freeze()  # Spares each collection a walk over all of vLLM and torch.
+    seeds = range(first_seed, first_seed + math.ceil(requests / requests_per_seed))
+    totals, started = Counter(), time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool,
+    ):
+        run = partial(_simulate_in_worker, num_requests=requests_per_seed, directory=directory)
+        for seed, counts in zip(seeds, pool.map(run, seeds), strict=True):
+            totals += counts
+            rate = totals["requests"] / (time.monotonic() - started)
+            print(f"seed {seed}: {totals['requests']:,} requests, {rate:,.0f}/s", flush=True)
     print(dict(sorted(totals.items())))
 
 
