@@ -56,6 +56,8 @@ class Settings(BaseModel):
             values[name] = value
         try:
             return cls(**values)
+        except OSError as error:  # From checking a path.
+            raise ConfigError(f"{where}: a path is unusable: {error.strerror}.") from None
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])

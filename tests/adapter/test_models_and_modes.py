@@ -54,7 +54,9 @@ MODES = {
 }
 
 
-@pytest.fixture(params=["cpu", "file", "redis"])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(tier, marks=pytest.mark.slow) for tier in ("file", "redis"))]
+)
 def storage(request):
     if request.param == "cpu":
         return kvferry()
@@ -161,6 +163,7 @@ def test_non_causal_attention_is_refused(start):
         start(engine_args={"attention_config": {"use_non_causal": True}})
 
 
+@pytest.mark.slow
 def test_every_model_for_which_vllm_forbids_prefix_caching_is_refused():
     forbidden = {
         architecture

@@ -13,6 +13,7 @@ from kvferry.tiers.url import TierUrl
 from support.offline import DENSE, kvferry, prompt
 from support.redis_server import wait_until
 
+pytestmark = pytest.mark.slow
 WIDE = replace(DENSE, layers=(replace(DENSE.layers[0], num_values=64),))
 
 

@@ -91,6 +91,7 @@ def test_a_full_directory_evicts_tails_first(start, tmp_path):
     assert 0 < engine.reload(prompt(4000, 1)).num_loaded_tokens < 3840
 
 
+@pytest.mark.slow
 class TestKeys:
     @pytest.mark.parametrize(
         "change",
@@ -202,6 +203,7 @@ class TestKeys:
             start(kvferry(tiers=[file_url]), engine_args={"tensor_parallel_size": 2})
 
 
+@pytest.mark.slow
 class TestFaults:
     @pytest.mark.parametrize(
         "damage",
