@@ -12,6 +12,9 @@ from itertools import count
 
 from kvferry.connectors.interface import Observer
 
+_MAX_POPS = 4096
+"""For one victim. Every chunk may have been used again, and a miss is better than a long pause."""
+
 
 @dataclass(slots=True, eq=False)
 class Entry:
@@ -56,7 +59,9 @@ class Index:
         return entry
 
     def _evict_below(self, limit: int) -> bool:
-        while self._heap and self._heap[0][0] < limit:
+        for _ in range(_MAX_POPS):
+            if not self._heap or self._heap[0][0] >= limit:
+                break
             rank, _, entry = heapq.heappop(self._heap)
             entry.in_heap = False
             if entry.pins or self.get(entry.key) is not entry:

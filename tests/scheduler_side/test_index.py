@@ -45,6 +45,16 @@ def test_a_pinned_chunk_is_passed_over_until_it_is_released():
     index.assert_idle()
 
 
+def test_a_search_for_a_victim_is_short_and_the_next_one_goes_on_from_it():
+    index = filled(*range(6000))
+    for rank in range(6000):
+        index.touch(b"%d" % rank, 20_000 - rank)
+    assert not put(index, b"new", 30_000)
+    assert put(index, b"new", 30_000)
+    assert not index.get(b"5999")
+    index.assert_idle()
+
+
 def test_forgotten_chunks_do_not_pile_up():
     index = filled(1, 2)
     for _ in range(1000):
