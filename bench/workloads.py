@@ -1,4 +1,4 @@
-"""Synthetic traces, for checking a policy on traffic that it was not designed around."""
+"""Synthetic traces, for checking a policy on many kinds of traffic."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -91,6 +91,23 @@ def _twice(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Reco
         yield text.plus(300).ask(min(time_s + rng.expovariate(1 / 30), duration_s))
 
 
+def _batches(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    queue: list[_Text] = []
+    for time_s in range(int(duration_s)):
+        if not queue:
+            job = [empty.plus(rng.uniform(3000, 20_000)) for _ in range(rng.choice([20, 60, 150]))]
+            queue = [text for _ in range(rng.randint(1, 4)) for text in rng.sample(job, len(job))]
+        yield queue.pop().plus(200).ask(time_s)
+
+
+def _news(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    for start_s in _arrivals(rng, 0.2, duration_s):
+        story = empty.plus(rng.uniform(2000, 40_000))
+        for _ in range(min(200, int(rng.paretovariate(1.1)))):
+            if (time_s := start_s + rng.expovariate(1 / 200)) < duration_s:
+                yield story.plus(rng.uniform(20, 900)).ask(time_s)
+
+
 WORKLOADS: dict[str, tuple[_Source, ...]] = {
     "chat": (_chat,),
     "agents": (_agents,),
@@ -98,7 +115,10 @@ WORKLOADS: dict[str, tuple[_Source, ...]] = {
     "scans": (_scans,),
     "loop": (_loop,),
     "twice": (_twice,),
+    "batches": (_batches,),
+    "news": (_news,),
     "switch": (_documents, _twice),
+    "switch-loop": (_documents, _loop),
     "change": (_documents, _twice, _agents, _chat),
 }
 """Each is a series of phases of equal length. docs/eviction.md describes them."""

@@ -3,12 +3,16 @@
 A remembered id waits in one span, that of the last request to end with it, until a request takes
 it out or the span is forgotten. A taken id is remembered again when its taker ends. A span is in
 the queue of its age bucket, and each queue is in order of time.
+
+The history is large and lives on the engine's thread. So it is split into shards, which resize
+one at a time, and holds ids only in tuples and in dicts of ints, which the collector does not walk.
 """
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import count, dropwhile, groupby, takewhile
 from statistics import median
 
 from typing_extensions import override
@@ -17,6 +21,8 @@ from kvferry.scheduler_side.policy import LRU, Bonuses, Ids, Policy, Visit
 from kvferry.scheduler_side.reuse import AGE_EDGES, KINDS, Kind, ReuseModel
 
 MAX_HISTORY = 1 << 18
+_MAX_SPANS = 1 << 15
+_NUM_SHARDS = 64
 _REQUESTS_PER_UPDATE = 32
 
 
@@ -24,8 +30,9 @@ _REQUESTS_PER_UPDATE = 32
 class _Span:
     """One part of one request."""
 
-    ids: list[Hashable]
-    """Those that have not come back, last first."""
+    number: int
+    ids: tuple[Hashable, ...]
+    """Those that have not come back."""
     kind: Kind
     time: int
     turn: int
@@ -46,7 +53,9 @@ class Learnt(Policy):
         super().__init__(clock)
         self._max_history = max_history
         self._model = ReuseModel()
-        self._history: dict[Hashable, _Span] = {}
+        self._history: list[dict[Hashable, int]] = [{} for _ in range(_NUM_SHARDS)]
+        self._spans: dict[int, _Span] = {}
+        self._numbers = count(1)
         self._num_waiting = 0
         self._queues: list[deque[_Span]] = [deque() for _ in AGE_EDGES[1:]]
         self._num_requests = 0
@@ -58,10 +67,10 @@ class Learnt(Policy):
     @override
     def begin(self, prompt_ids: Ids, capacity: int) -> Visit:
         visit = super().begin(prompt_ids, capacity)
-        if num_known := self._take(prompt_ids):
-            visit.num_known, last = num_known, self._history[prompt_ids[num_known - 1]]
-            # Sharing only the start of a request, such as a system prompt, does not continue it.
-            visit.turn = last.turn + 1 if 2 * num_known > last.num_prompt_ids else 0
+        visit.num_known, last = self._take(prompt_ids)
+        # Sharing only the start of a request, such as a system prompt, does not continue it.
+        if last and 2 * visit.num_known > last.num_prompt_ids:
+            visit.turn = last.turn + 1
         self._rank(visit, capacity)
         return visit
 
@@ -74,9 +83,11 @@ class Learnt(Policy):
         self._take([*ids, *tail_ids])  # Others may have ended with them while this one ran.
         for part, part_ids in enumerate((ids[:num_known], ids[num_known:], tail_ids)):
             if part_ids:
-                kind = _kind(visit, part)
-                span = _Span([*reversed(part_ids)], kind, self._now, visit.turn, len(ids))
-                self._history.update(dict.fromkeys(part_ids, span))
+                kind, number = _kind(visit, part), next(self._numbers)
+                span = _Span(number, tuple(part_ids), kind, self._now, visit.turn, len(ids))
+                self._spans[number] = span
+                for name in part_ids:
+                    self._history[hash(name) % _NUM_SHARDS][name] = number
                 self._queues[0].append(span)
                 self._num_waiting += len(part_ids)
                 self._model.note_arrival(kind, len(part_ids))
@@ -104,25 +115,24 @@ class Learnt(Policy):
             new = max(new, tail)
         return max(known, new), new, min(new, tail)
 
-    def _take(self, ids: Ids) -> int:
-        """Notes that these have come back. Returns how many of the first ones are known."""
-        taken: list[_Span] = []
-        num_known = 0
-        for name in ids:
-            if not (span := self._history.get(name)):
-                break
-            num_known += 1
-            if span.ids and span.ids[-1] == name:
-                span.ids.pop()
-                taken.append(span)
-        self._num_waiting -= len(taken)
-        for span, num_chunks in Counter(taken).items():
-            self._model.note_reuse(span.kind, span.bucket, num_chunks)
-        return num_known
+    def _take(self, ids: Ids) -> tuple[int, _Span | None]:
+        """Notes that these have come back. Returns how many lead known, and the last one's span."""
+        num_known, span = 0, None
+        numbers = (self._history[hash(name) % _NUM_SHARDS].get(name, 0) for name in ids)
+        for number, run in groupby(takewhile(bool, numbers)):
+            start, num_known = num_known, num_known + len(list(run))
+            if (span := self._spans.get(number)) and span.ids:
+                # A request that is still running may have taken the first of them.
+                waiting, returned = span.ids, set(ids[start:num_known])
+                span.ids = tuple(dropwhile(returned.__contains__, waiting))
+                self._num_waiting -= len(waiting) - len(span.ids)
+                self._model.note_reuse(span.kind, span.bucket, len(waiting) - len(span.ids))
+        return num_known, span
 
     def _age(self) -> None:
         for bucket, queue in enumerate(self._queues):
-            while queue and queue[0].time <= self._now - AGE_EDGES[bucket + 1]:
+            latest = self._now - AGE_EDGES[bucket + 1]
+            while queue and queue[0].time <= latest:
                 span = queue.popleft()
                 if span.ids and queue is not self._queues[-1]:
                     self._model.note_no_reuse(span.kind, bucket, len(span.ids))
@@ -130,14 +140,15 @@ class Learnt(Policy):
                     self._queues[span.bucket].append(span)
                 else:
                     self._forget(span)
-        while self._num_waiting > self._max_history:
+        while self._num_waiting > self._max_history or len(self._spans) > _MAX_SPANS:
             self._forget(next(filter(None, reversed(self._queues))).popleft())
 
     def _forget(self, span: _Span) -> None:
+        del self._spans[span.number]
         self._num_waiting -= len(span.ids)
-        while span.ids:
-            if self._history.get(name := span.ids.pop()) is span:
-                del self._history[name]
+        for name in span.ids:
+            if (shard := self._history[hash(name) % _NUM_SHARDS]).get(name) == span.number:
+                del shard[name]
 
     def _update(self) -> None:
         if self._model.update(self._now):

@@ -4,6 +4,7 @@ Counts are of chunks, cached or not, and fade so that the model follows the traf
 the policy's ticks, in buckets that widen geometrically, so nothing here assumes a time scale.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,11 @@ _MAX_LIFETIMES = 12
 """No chunk is kept longer than this many of LRU's lifetimes, so a mistake cannot last."""
 _MIN_GAIN = 0.02
 """The predicted gain over LRU, relative, at which the order starts to differ from LRU's."""
+_STAKE = 32
+"""Bonuses are in full once the gain times the number of updates is this.
+
+A change of traffic costs misses until it is noticed, which a small gain takes long to pay for.
+"""
 _POOR_SHARE = 0.4
 _MAX_SHORTFALL = 4
 """The traffic has changed once reuse falls this many requests short of a poor share of its due."""
@@ -44,11 +50,13 @@ class ReuseModel:
     def __init__(self) -> None:
         self._reused = np.zeros((*KINDS, len(AGE_EDGES) - 1))
         self._at_risk = np.zeros_like(self._reused)
+        # Noted many times for each request, and a list is much faster to add to than an array.
+        self._survivors: dict[Kind, list[int]] = defaultdict(lambda: [0] * (len(AGE_EDGES) - 1))
         self._arrivals = np.zeros(KINDS)
         self._ticks = self._shortfall = 0.0
         self._rates = self._arrivals.flatten()
         self._size_moments = np.ones(2)
-        self._start = self._now = 0
+        self._start = self._now = self._num_updates = 0
         self._recent_reused = np.zeros(len(AGE_EDGES) - 1)
         self._older_at_risk = self._at_risk.copy()
         self._hazards: _Array | None = None
@@ -56,7 +64,8 @@ class ReuseModel:
 
     def note_arrival(self, kind: Kind, num_chunks: int) -> None:
         self._arrivals[kind] += num_chunks
-        self._size_moments += (num_chunks, num_chunks**2)
+        self._size_moments[0] += num_chunks
+        self._size_moments[1] += num_chunks**2
 
     def note_reuse(self, kind: Kind, bucket: int, num_chunks: int) -> None:
         self._recent_reused[bucket] += num_chunks
@@ -64,16 +73,20 @@ class ReuseModel:
         self._at_risk[kind][bucket] += num_chunks
 
     def note_no_reuse(self, kind: Kind, bucket: int, num_chunks: int) -> None:
-        self._at_risk[kind][bucket] += num_chunks
+        self._survivors[kind][bucket] += num_chunks
 
     def update(self, now: int) -> bool:
         """Takes in what was noted since the last call. Returns whether the traffic changed."""
+        while self._survivors:
+            kind, by_bucket = self._survivors.popitem()
+            self._at_risk[kind] += by_bucket
         if has_changed := self._is_surprised():
             self._start, self._shortfall = self._now, 0
             self._reused /= 2
             self._at_risk /= 2
         self._ticks += now - self._now
         self._now = now
+        self._num_updates += 1
         for counts in (self._reused, self._at_risk, self._size_moments):
             counts *= 0.5 ** (1 / _HALF_LIFE)
         self._arrivals *= 0.5 ** (1 / _MIX_HALF_LIFE)
@@ -150,6 +163,6 @@ class ReuseModel:
             else:
                 high, best = middle, choice
         gain = rates @ hits[kinds, best] / max(lru_hits, 1e-9) - 1
-        trust = np.clip(gain / _MIN_GAIN - 1, 0, 1)
+        trust = np.clip((gain - _MIN_GAIN) / max(_MIN_GAIN, _STAKE / self._num_updates), 0, 1)
         bonuses: _Array = (_EDGES[best] - lru_lifetime) * trust
         return bonuses.astype(np.int64).reshape(KINDS)
