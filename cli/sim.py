@@ -12,7 +12,7 @@ from kvferry.cli.output import JsonOption, print_json, print_table, with_progres
 if TYPE_CHECKING:
     from kvferry.bench.traces import Record
 
-_SWEEP_POINTS = 8
+_SWEEP_POINTS = 7
 
 
 def register(app: typer.Typer) -> None:
