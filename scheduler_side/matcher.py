@@ -101,7 +101,7 @@ class Matcher:
         # A decode engine exists to be spared prefills, however slow the hand-off.
         is_handed_over = tracked.request.handoff_wait_s is not None
         tracked.skipped = {}
-        for tier in () if is_handed_over else reversed(list(held)):
+        for tier in () if is_handed_over else held:
             hit = self._skip_if_slow(tracked, prompt, range(start, hit), tier)
         return hit
 
@@ -133,7 +133,9 @@ class Matcher:
             and not any(key in keys for nearer, keys in others.items() if nearer < tier)
         ]
         without = self._longest_hit(prompt, hit.start, others)
-        if self._costs.load_s(tier, len(chunks)) <= self._costs.patience_s(hit.stop - without):
+        # Even where a farther tier could stand in, this one only has to beat recomputing.
+        worth = max(hit.stop - without, len(chunks) * geometry.chunk_tokens // len(geometry.groups))
+        if self._costs.load_s(tier, len(chunks)) <= self._costs.patience_s(worth):
             return hit.stop
         tracked.skipped[tier] = hit.stop - without, chunks
         return without

@@ -58,7 +58,7 @@ class Compression:
     def __init__(self, forced: bool | None, num_readers: int) -> None:
         self._forced = forced
         self._num_cores = min(num_readers, len(os.sched_getaffinity(0)))
-        self._decoded_bytes_per_s: float | None = None
+        self._decoded_bytes_per_s = 0.0
         self.reads, self.writes = Meter(), Meter()
 
     def pays(self, payload: memoryview) -> bool:
@@ -68,7 +68,7 @@ class Compression:
         rate = max(self.reads.bytes_per_s or 0, self.writes.bytes_per_s or 0)
         if not rate:
             return False
-        if self._decoded_bytes_per_s is None:
+        if not self._decoded_bytes_per_s:
             self._decoded_bytes_per_s = _decoding_rate(payload[:_SAMPLE_BYTES])
         return rate * _HEADROOM < self._decoded_bytes_per_s * self._num_cores
 
@@ -79,7 +79,7 @@ def _decoding_rate(sample: memoryview) -> float:
     for _ in range(3):
         if (length := codec.encode(sample, buffer)) is None:
             return 0.0
-        started = time.thread_time()
+        started = time.perf_counter()
         codec.decode(buffer, length)
-        seconds.append(time.thread_time() - started)
+        seconds.append(time.perf_counter() - started)
     return len(sample) / max(min(seconds), 1e-6)

@@ -27,7 +27,7 @@ _MAX_READERS = 8
 _READ_AHEAD_BYTES = 288 << 20
 """A disk reaches its rate only with many reads in flight, some of them always checking."""
 _NUM_WRITERS = 2
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20
 _MAX_BATCH_CHUNKS = 16
 _MAX_QUEUED_BATCHES = 4096
 _WRITER_YIELD_S = 0.05

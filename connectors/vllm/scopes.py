@@ -79,7 +79,7 @@ class Scopes:
                 return None
             try:
                 self._seen[name] = self._identify(lora, seen)
-            except (Unidentified, OSError, ValueError) as reason:
+            except Exception as reason:  # Raised, it would surface in the engine's thread.
                 logger.warning("LoRA adapter %r is not cached, because %s.", name[0], reason)
                 self._seen[name] = _Seen(None, None)
             return self._seen[name].scope

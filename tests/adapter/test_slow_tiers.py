@@ -120,6 +120,18 @@ def test_a_farther_tier_stands_in_for_a_skipped_one(
     assert engine.totals["hit_tokens", redis_url.partition("?")[0]] == 1024
 
 
+def test_a_tier_that_beats_recomputing_is_not_left_for_a_farther_one(
+    start, file_url, redis_url, throttle, prefill_s
+):
+    prefill_s(0.01)
+    engine = start(kvferry(cpu_size=0, tiers=[file_url, redis_url]))
+    engine.ask(prompt(1100))
+    throttle["read"] = 0.08
+    for _ in range(4):
+        engine.reload(prompt(1100))
+    assert ("skipped_tokens", file_url.partition("?")[0]) not in engine.totals
+
+
 def test_a_tier_whose_lookups_are_slow_is_not_waited_for(start, file_url, throttle, prefill_s):
     prefill_s(0)
     engine = start(kvferry(cpu_size=0, tiers=[file_url]))
