@@ -15,6 +15,8 @@ _MIN_CALL_BYTES = 256 << 10
 """Smaller calls measure the tier's latency, which compression does not help."""
 _HEADROOM = 4
 """Decoding shares the cores with checksums, copies and the engine."""
+_READS_PER_WRITE = 3
+"""Until something is read, writes are the only evidence, and they run on fewer threads."""
 
 
 class Meter:
@@ -64,8 +66,7 @@ class Compression:
     def pays(self, payload: memoryview) -> bool:
         if self._forced is not None:
             return self._forced
-        # Until something has been read, writes are the only evidence.
-        rate = max(self.reads.bytes_per_s or 0, self.writes.bytes_per_s or 0)
+        rate = max(self.reads.bytes_per_s or 0, _READS_PER_WRITE * (self.writes.bytes_per_s or 0))
         if not rate:
             return False
         if not self._decoded_bytes_per_s:

@@ -167,7 +167,7 @@ def test_a_restart_hits_from_disk_with_the_model_at_another_path(restarted, cras
 def test_a_restart_reports_the_disks_usage_before_the_first_request(restarted, disk):
     used = restarted.first_metrics.total("vllm:kvferry_used_bytes", tier=f"file://{disk}")
     sizes = [path.stat().st_size for path in disk.rglob("*")]
-    assert used == pytest.approx(sum(size for size in sizes if size > CHUNK_BYTES), rel=0.05)
+    assert used == pytest.approx(sum(size for size in sizes if size > CHUNK_BYTES / 2), rel=0.05)
 
 
 def test_host_memory_is_within_5_percent_of_cpu_size(restarted, redis_only):

@@ -38,7 +38,7 @@ def test_a_meter_gives_the_rate_of_all_threads_together(num_threads):
     [
         (None, None, None, False),
         (None, None, (1e8,), True),
-        (None, None, (5e9,), False),
+        (None, None, (5e8,), False),
         (None, (5e9,), (1e8,), False),
         (None, (1e8,), (1e8,), True),
         (None, None, (1e7, 64 << 10), False),
