@@ -8,7 +8,8 @@ each from a single thread. One step goes:
     scheduler   finish_request*  update_connector_output
 
 The engine may plan several steps before the first one reports, and a step may have no forward
-pass. No method waits for I/O unless it says so, and none raises because a transfer failed.
+pass. No method waits for I/O, unless it says so or the engine has nothing else to do. None raises
+because a transfer failed.
 """
 
 from abc import ABC, abstractmethod
@@ -153,6 +154,9 @@ class Lookup(Protocol):
 
     def answers(self) -> Mapping[int, Set[bytes]]:
         """For each tier that has answered, the keys of which it holds every shard."""
+
+    def wait(self, timeout_s: float) -> None:
+        """Sleeps until every tier has answered, or for this long."""
 
     def done(self, patience_s: float = ...) -> bool:
         """Whether every tier has answered, but for those that usually take longer than this."""

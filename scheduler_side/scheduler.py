@@ -18,11 +18,11 @@ from kvferry.connectors.interface import (
     TierDirectory,
     TraceSink,
 )
-from kvferry.connectors.messages import Hello, Load, Output, Plan, Sample, Store
+from kvferry.connectors.messages import FileStamp, Hello, Load, Output, Plan, Sample, Store
 from kvferry.connectors.records import Boundary, Geometry, Request, Step
 from kvferry.scheduler_side.costs import Costs
 from kvferry.scheduler_side.index import Index
-from kvferry.scheduler_side.ledger import Ledger
+from kvferry.scheduler_side.ledger import Ledger, Transfer
 from kvferry.scheduler_side.matcher import Matcher
 from kvferry.scheduler_side.planner import Candidate, Planner
 from kvferry.scheduler_side.policy import Policy, Visit
@@ -32,6 +32,7 @@ from kvferry.scheduler_side.tracked import Tracked
 from kvferry.scheduler_side.visits import Visits
 
 _PROBE_CHUNKS = 8
+_IDLE_LOOKUP_S = 0.002
 _DECODE_BATCH_STEPS = 16
 
 
@@ -73,9 +74,11 @@ class Scheduler(SchedulerHalf):
         self._epoch = 0
         self._requests: dict[str, Tracked] = {}
         self._touch_after: list[tuple[int | None, list[bytes], dict[int, list[float]]]] = []
+        self._decoded: list[tuple[Tracked, Transfer]] = []
         self._checks: dict[int, list[Tracked]] = {}
         self._plan = Plan()
         self._step = 0
+        self._may_block = False
         self._confirmed_step = 0
 
     @override
@@ -94,6 +97,10 @@ class Scheduler(SchedulerHalf):
         tracked.stale = False
         tracked.num_local_tokens, tracked.num_loaded_tokens = num_local_tokens, 0
         hit = self._matcher.match(tracked, num_local_tokens, self.ledger.num_sends > 0)
+        if hit is None and tracked.lookup and self._may_block and len(self._requests) == 1:
+            # With nothing else to do, this beats an empty step and the sleep that follows it.
+            tracked.lookup.wait(_IDLE_LOOKUP_S)
+            hit = self._matcher.match(tracked, num_local_tokens, self.ledger.num_sends > 0)
         return None if hit is None else hit - num_local_tokens
 
     @override
@@ -113,6 +120,7 @@ class Scheduler(SchedulerHalf):
     @override
     def plan(self, step: Step) -> Plan:
         self._step += 1
+        self._may_block = step.may_block
         if step.unconfirmed_steps:
             self._confirmed_step = self._step + step.unconfirmed_steps
         requests = self._requests
@@ -125,6 +133,7 @@ class Scheduler(SchedulerHalf):
                 and requests.get(tracked.request.request_id) is tracked
             ):
                 self._check(tracked, step)
+        self._send_decoded()
         for request_id, boundaries in step.boundaries.items():
             if request_id in requests:
                 self._store(requests[request_id], 0, 0, boundaries)
@@ -140,7 +149,8 @@ class Scheduler(SchedulerHalf):
         if num_scheduled := step.scheduled_tokens.get(request_id):
             num_tokens = step.computed_tokens(request_id) + num_scheduled
             if num_tokens >= tracked.due_tokens:
-                self._store(tracked, tracked.offered_tokens, num_tokens)
+                is_small = num_scheduled <= step.max_decode_tokens and tracked.offered_tokens > 0
+                self._store(tracked, tracked.offered_tokens, num_tokens, may_share=is_small)
             if num_tokens >= tracked.request.tokens.num_tokens:  # It is decoding.
                 num_steps = max(1, (tracked.due_tokens - num_tokens) // step.max_decode_tokens)
                 num_steps += -(self._step + num_steps) % self._decode_batch_steps
@@ -178,6 +188,7 @@ class Scheduler(SchedulerHalf):
         stop: int,
         boundaries: Sequence[Boundary] = (),
         visit: Visit | None = None,
+        may_share: bool = False,
     ) -> None:
         """Stores the chunks that end above `start` and at most at `stop`, and the boundaries."""
         if not (prompt := self._storable(tracked)):
@@ -199,15 +210,26 @@ class Scheduler(SchedulerHalf):
         tracked.offered_tokens = ends[-1] if ends else tracked.offered_tokens
         tracked.due_tokens = prompt.next_end(tracked.offered_tokens)
         transfer = self._planner.store(tracked.request, candidates)
-        if transfer.chunks:
-            store_id = self.ledger.open_send(transfer)
-            self._plan.stores.append(
-                Store(store_id, transfer.chunks, self._matcher.namespace, self._epoch, prompt.files)
-            )
-            if any(chunk.tiers for chunk in transfer.chunks):
+        if transfer.chunks and may_share and not prompt.files:
+            self._decoded.append((tracked, transfer))
+        elif transfer.chunks:
+            self._send(transfer, [tracked], prompt.files)
+
+    def _send_decoded(self) -> None:
+        """A store costs the engine's thread the same for one chunk as for ten."""
+        if self._decoded:
+            parts, self._decoded = self._decoded, []
+            chunks = [chunk for _, part in parts for chunk in part.chunks]
+            entries = [entry for _, part in parts for entry in part.entries]
+            self._send(Transfer(chunks, entries), [tracked for tracked, _ in parts], ())
+
+    def _send(self, transfer: Transfer, owners: list[Tracked], files: Sequence[FileStamp]) -> None:
+        store_id = self.ledger.open_send(transfer)
+        store = Store(store_id, transfer.chunks, self._matcher.namespace, self._epoch, files)
+        self._plan.stores.append(store)
+        if any(chunk.tiers for chunk in transfer.chunks):
+            for tracked in owners:
                 tracked.last_tier_store = store_id
-                for tier, share in self._shares.items():
-                    share.note_writes(sum(tier in chunk.tiers for chunk in transfer.chunks))
 
     @override
     def finish_request(
@@ -222,8 +244,11 @@ class Scheduler(SchedulerHalf):
         if prompt := self._storable(tracked):
             self._visits.begin(request_id, prompt)
         visit = self._visits.end(tracked.request, tracked.prompt, num_settled_tokens)
-        # From the start: the pool may have evicted the head, or had no room, while it ran.
-        self._store(tracked, 0, num_settled_tokens, boundaries, visit)
+        # The pool may have evicted its head, or had no room, while it ran. Storing that again pins
+        # its blocks, though, and so is left out if another request may be waiting for them.
+        has_queue = not all(other.running for other in reversed(self._requests.values()))
+        start = tracked.offered_tokens if has_queue else 0
+        self._store(tracked, start, num_settled_tokens, boundaries, visit)
         if not (self._tiers.usable() and prompt and visit):
             return False
         keys = prompt.keys(prompt.ends())

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence, Set
+from itertools import compress
 from queue import Empty, SimpleQueue
 
 from kvferry.tiers.chunk import tier_key
@@ -37,6 +38,7 @@ class Lookup:
     ) -> None:
         self._namespace, self._shards, self._keys = namespace, shards, keys
         self._asked, self.made = asked, time.monotonic()
+        self._answered = threading.Event()
         self._answers: dict[int, Set[bytes]] = {}
         self.offsets_s = offsets_s
         """Set for a touch, which has no answers."""
@@ -49,12 +51,19 @@ class Lookup:
             self.skip(number)
             return
         found, width = tier.contains(names), len(self._shards)
-        self._answers[number] = {
-            key for n, key in enumerate(self._keys) if all(found[n * width : (n + 1) * width])
-        }
+        held = (all(found[n * width : (n + 1) * width]) for n in range(len(self._keys)))
+        self._answer(number, set(compress(self._keys, held)))
 
     def skip(self, number: int) -> None:
-        self._answers[number] = frozenset()
+        self._answer(number, frozenset())
+
+    def _answer(self, number: int, keys: Set[bytes]) -> None:
+        self._answers[number] = keys
+        if len(self._answers) == len(self._asked):
+            self._answered.set()
+
+    def wait(self, timeout_s: float) -> None:
+        self._answered.wait(timeout_s)
 
     def answers(self) -> Mapping[int, Set[bytes]]:
         return self._answers.copy()

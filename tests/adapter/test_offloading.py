@@ -66,6 +66,23 @@ def test_a_small_pool_evicts_the_oldest_prompt_from_its_tail(start):
     assert engine.totals["evictions", "cpu"] == 4
 
 
+@pytest.mark.parametrize(("has_queue", "num_stored"), [(False, 6), (True, 4)])
+def test_an_evicted_request_is_stored_again_at_its_end_unless_others_wait(
+    start, has_queue, num_stored
+):
+    engine = start(
+        kvferry(cpu_size=2 * CHUNK_BYTES, eviction="lru"), engine_args={"max_num_seqs": 2}
+    )
+    long = engine.add(prompt(520, 1), 240)
+    engine.run(until=lambda: long.tokens and not engine.half.ledger.num_sends)
+    short = engine.add(prompt(520, 2))
+    engine.run(until=lambda: short.tokens and not engine.half.ledger.num_sends)
+    for seed in range(2 * has_queue):
+        engine.add(prompt(10, seed), 241)
+    engine.run()
+    assert (len(long.tokens), engine.total("stored_bytes")) == (240, num_stored * CHUNK_BYTES)
+
+
 def test_a_prompt_larger_than_the_pool_keeps_its_head(start):
     engine = start(kvferry(cpu_size=3 * CHUNK_BYTES), engine_args={"max_num_batched_tokens": 300})
     engine.ask(prompt(2000))
