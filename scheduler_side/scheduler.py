@@ -228,6 +228,8 @@ class Scheduler(SchedulerHalf):
         store = Store(store_id, transfer.chunks, self._matcher.namespace, self._epoch, files)
         self._plan.stores.append(store)
         if any(chunk.tiers for chunk in transfer.chunks):
+            for tier, share in self._shares.items():
+                share.note_writes(sum(tier in chunk.tiers for chunk in transfer.chunks))
             for tracked in owners:
                 tracked.last_tier_store = store_id
 
