@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import tempfile
 from collections.abc import Collection
@@ -56,6 +57,7 @@ def _open_site(
         _one_of(plot.suffix, (".png", ".svg", ".pdf"))
         if not plot.parent.is_dir():
             raise typer.BadParameter(f"--plot: there is no directory {plot.parent}.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the site is removed.
     os.environ.update(PRIVATE_ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")
@@ -88,7 +90,10 @@ def offload(
     as_json: JsonOption = False,
 ) -> None:
     """Measure offloading on vLLM's real scheduler, without weights and with or without a GPU."""
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
+        sources = map(context.get_parameter_source, context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            raise typer.BadParameter(f"Put the options after {command!r}.")
         return
     if trace and workload:
         raise typer.BadParameter("Give either --workload or --trace.")

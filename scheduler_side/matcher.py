@@ -8,12 +8,13 @@ from collections.abc import Callable
 from kvferry.connectors.interface import Lookup, TierDirectory
 from kvferry.connectors.messages import Chunk
 from kvferry.connectors.records import Geometry
-from kvferry.scheduler_side.costs import MARGIN_S, Costs
+from kvferry.scheduler_side.costs import Costs
 from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.planner import Held
 from kvferry.scheduler_side.prompt import Prompt
 from kvferry.scheduler_side.tracked import Tracked
 
+_NEARER_S = 0.05
 _REPEAT_S = 0.005
 """Between the lookups of a request that waits for a hand-off."""
 
@@ -90,7 +91,7 @@ class Matcher:
         if (
             not answered
             and tracked.lookup
-            and now < tracked.match_deadline - self._timeout_s + MARGIN_S
+            and now < tracked.match_deadline - self._timeout_s + _NEARER_S
         ):
             answers = tracked.lookup.answers()
             is_overtaken = any(
@@ -119,7 +120,7 @@ class Matcher:
         """Returns where the hit ends without the tier, if recomputing its part is faster."""
         geometry = self._geometry
         most_chunks = (len(hit) // geometry.chunk_tokens + 2) * len(geometry.groups)
-        if not hit or self._costs.load_s(tier, most_chunks) < MARGIN_S:
+        if not hit or self._costs.load_s(tier, most_chunks) < self._costs.patience_s(0):
             return hit.stop
         others = dict(self.sources(tracked))
         own = others.pop(tier, frozenset())

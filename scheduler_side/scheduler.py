@@ -211,6 +211,7 @@ class Scheduler(SchedulerHalf):
         tracked.due_tokens = prompt.next_end(tracked.offered_tokens)
         transfer = self._planner.store(tracked.request, candidates)
         if transfer.chunks and may_share and not prompt.files:
+            self.ledger.keys_being_written.update(c.key for c in transfer.chunks if c.tiers)
             self._decoded.append((tracked, transfer))
         elif transfer.chunks:
             self._send(transfer, [tracked], prompt.files)

@@ -52,7 +52,9 @@ class Comparison:
         needs |= {"concurrent": (4, 5, 7), "throughput": (1, 2, 0), "matmul": (2, 4, 0)}
         unit = (self.long_tokens + self.short_tokens) * self.site.shape.token_bytes
         for name in sections:
-            self.site.require(*(count * unit for count in needs.get(name, (0, 0, 0))))
+            # Its 64 prompts do not shrink with the long one.
+            least = 9216 * self.site.shape.token_bytes if name == "concurrent" else 0
+            self.site.require(*(count * max(unit, least) for count in needs.get(name, (0, 0, 0))))
 
     def run(self, section: str) -> None:
         try:

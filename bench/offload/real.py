@@ -144,7 +144,7 @@ def _start(run: Comparison, who: str) -> Callable[..., Any]:
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "hidden_size": 64,
+        "hidden_size": -(-64 // kind.num_heads) * kind.num_heads,
         "intermediate_size": 64,
         "head_dim": kind.num_values // 2,
         "num_attention_heads": kind.num_heads,

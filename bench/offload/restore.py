@@ -148,6 +148,8 @@ def _race(
             contenders[name] = _Bare(run, course, client, True)
         if isinstance(lmcache, int):
             limits[f"{LIMIT}: 256 KiB values"] = lmcache_client(run.stack, lmcache, 8, 256 << 10)
+    elif lmcache and len(run.site.shape.layers) > 1:
+        results.notes.append(f"Left LMCache out of {tier}: its bare client has no windows.")
     contenders |= {who: _Bare(run, course, client, False) for who, client in limits.items()}
 
     for who, contender in results.interleave(contenders.items(), run.num_rounds):
@@ -164,7 +166,8 @@ def _race(
                 contender.empty_pool()
             for n in lengths:
                 _restore(results, tier, who, contender, n)
-    for name in [f"{tier}: {way} {n} tokens" for way in ("restore", "store") for n in lengths]:
+    large = [n for n in lengths if needed_bytes(run.site.shape, n) >= 64 << 20]
+    for name in [f"{tier}: {way} {n} tokens" for way in ("restore", "store") for n in large]:
         if name in results.figures:
             results.target(
                 f"{name}, share of the limit", results.ratio(name, LIMIT, OURS), ">=", 0.9

@@ -23,7 +23,7 @@ from kvferry.bench.offload.rig import (
     new_prompt,
     transfer_config,
 )
-from kvferry.bench.shapes import Layers, Shape
+from kvferry.bench.shapes import Layers, Shape, needed_bytes
 
 THINNEST = Shape((Layers(2, 1, 8),))
 """So few bytes that only bookkeeping takes time."""
@@ -124,7 +124,6 @@ def _restore_together(
 
 def concurrent(run: Comparison) -> None:
     results, long, count = run.results, run.long_tokens, run.num_requests // 2
-    token_gb = run.site.shape.token_bytes / 1e9
     many = [new_prompt(CHUNK_TOKENS + 1) for _ in range(count)]
     single, num_new = new_prompt(long + 1), max(CHUNK_TOKENS, long // 4)
     num_tokens = max(count * (CHUNK_TOKENS + 64) + num_new, long + 2 * CHUNK_TOKENS)
@@ -139,9 +138,16 @@ def concurrent(run: Comparison) -> None:
         rate, wait = f"{tier}: load bandwidth", f"{tier}: short load"
         for _ in results.interleave([rig], run.num_rounds):
             [seconds] = _restore_together(rig, [single])
-            results.add(rate, "GB/s", "one request", long * token_gb / seconds)
+            results.add(
+                rate, "GB/s", "one request", needed_bytes(run.site.shape, long) / 1e9 / seconds
+            )
             seconds = max(_restore_together(rig, many, [new_prompt(num_new)]))
-            results.add(rate, "GB/s", "concurrent", count * CHUNK_TOKENS * token_gb / seconds)
+            results.add(
+                rate,
+                "GB/s",
+                "concurrent",
+                count * needed_bytes(run.site.shape, CHUNK_TOKENS) / 1e9 / seconds,
+            )
             results.add(wait, "ms", "alone", 1e3 * _restore_together(rig, many[:1])[0])
             slow, quick = _restore_together(rig, [single, many[0]])
             results.add(wait, "ms", "behind a long one", 1e3 * quick)

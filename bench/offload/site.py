@@ -100,6 +100,8 @@ class Site(ExitStack):
     def confine(self, value: Any, name: str = "") -> Any:
         """Moves a transfer config's storage to scratch places, on the same disks and servers."""
         name = name.strip().lower()
+        if name == "trace_file":  # Made-up requests have no place in a real trace.
+            return None
         if isinstance(value, Mapping):
             if name == "secondary_tiers" and value.get("type") != "fs":
                 raise _cannot_confine(f"a secondary tier of type {value.get('type')!r}")

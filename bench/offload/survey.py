@@ -182,7 +182,10 @@ def _probe(rig: Rig, row: Row, site: Site, num_tokens: int) -> None:
         rig.forget()
         loaded = rig.ask(prompt)
         if gigabytes := needed_bytes(site.shape, loaded.result.num_loaded_tokens) / 1e9:
-            stores.append(gigabytes / stored.drain_s)
+            # A store writes every chunk's window, though a load needs only the last.
+            num_chunks = loaded.result.num_loaded_tokens / CHUNK_TOKENS
+            chunk_gb = needed_bytes(site.shape, CHUNK_TOKENS) / 1e9
+            stores.append(num_chunks * chunk_gb / stored.drain_s)
             loads.append(gigabytes / loaded.wait_s)
     if loads:
         row.store_gb_s, row.load_gb_s = statistics.median(stores), statistics.median(loads)

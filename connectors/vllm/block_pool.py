@@ -50,7 +50,9 @@ class VllmBlockPool:
     def forget_contents(self, requests: Iterable[Request]) -> None:
         """Empties vLLM's prefix cache, even of blocks that are in use, now and as they fill."""
         for request in requests:
-            if request.num_computed_tokens:  # Its later hashes chain from these.
+            if request.num_computed_tokens:
+                # Its later hashes chain from these, or from the salt if it has none yet.
+                request.cache_salt = secrets.token_hex(16)
                 request.block_hashes[:] = [
                     BlockHash(secrets.token_bytes(len(h))) for h in request.block_hashes
                 ]

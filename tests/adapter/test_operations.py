@@ -43,6 +43,16 @@ def test_a_request_that_runs_through_a_reset_leaves_nothing_old_behind(start):
     assert engine.ask(prompt(600, 1)).num_local_tokens == 0
 
 
+def test_a_request_without_a_full_block_at_a_reset_shares_none_of_its_later_ones(start):
+    engine = start()
+    running = engine.add(prompt(5), 40)
+    engine.run(until=lambda: running.tokens)
+    engine.scheduler.reset_prefix_cache(reset_connector=True)
+    engine.run()
+    update_weights(engine)
+    assert engine.ask(prompt(5) + running.tokens).num_local_tokens == 0
+
+
 def test_a_load_that_was_in_flight_at_a_reset_reaches_no_other_request(start):
     engine = start()
     engine.ask(prompt(600))

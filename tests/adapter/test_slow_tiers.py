@@ -101,7 +101,7 @@ def test_a_healthy_tier_is_never_skipped_not_even_after_a_stall(start, file_url,
 def test_the_nearer_tier_serves_even_if_it_answers_second(
     start, file_url, redis_url, throttle, monkeypatch
 ):
-    monkeypatch.setattr(matcher, "MARGIN_S", 1)
+    monkeypatch.setattr(matcher, "_NEARER_S", 1)
     engine = start(kvferry(cpu_size=0, tiers=[file_url, redis_url]))
     engine.ask(prompt(1100))
     throttle["contains"] = 0.02
