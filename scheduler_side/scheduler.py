@@ -287,7 +287,7 @@ class Scheduler(SchedulerHalf):
             if transfer.failed:
                 # What the tiers said is wrong, and would keep the chunks from being stored again.
                 tracked = self._requests[request_id]
-                tracked.lookup = tracked.next_lookup = None
+                tracked.forget_lookups()
             name = "failed_load_tokens" if transfer.failed else "hit_tokens"
             self.samples += [Sample(name, *source) for source in transfer.source_tokens.items()]
         if report and self._touch_after:
@@ -303,7 +303,7 @@ class Scheduler(SchedulerHalf):
             # The workers were idle at the clear, so whatever is still being copied came after it.
             self.index.clear(keep_unready=True)
             for tracked in self._requests.values():
-                tracked.lookup = tracked.next_lookup = None
+                tracked.forget_lookups()
 
     @override
     def release_blocks(self) -> None:
@@ -319,7 +319,7 @@ class Scheduler(SchedulerHalf):
         self._matcher.namespace = secrets.token_hex(8)
         for tracked in self._requests.values():
             tracked.stale = True
-            tracked.lookup = tracked.next_lookup = None
+            tracked.forget_lookups()
 
     @property
     def namespace(self) -> str:

@@ -37,3 +37,7 @@ class Tracked:
     check_step: int = 0
     """The first step that could reach that end. Until then, the request costs nothing."""
     last_tier_store: int | None = None
+
+    def forget_lookups(self) -> None:
+        """Drops the repeat too, or its outdated answers would take the first one's place."""
+        self.lookup = self.next_lookup = None
