@@ -10,14 +10,12 @@ from itertools import count
 
 import torch
 
-from kvferry.bench.shapes import Layers, Shape, fill_randomly, view_layers
+from kvferry.bench.shapes import CHUNK_TOKENS, Layers, Shape, fill_randomly, view_layers
 from kvferry.connectors.messages import Chunk, Load, Plan, Store
 from kvferry.connectors.records import Geometry, Group
 from kvferry.worker_side.host_memory import HostMemory
 from kvferry.worker_side.streams import CpuDevice, CudaDevice, Device
 from kvferry.worker_side.worker import Worker
-
-CHUNK_TOKENS = 256
 
 
 class WrongBytes(RuntimeError):
@@ -45,12 +43,22 @@ def default_device() -> Device:
     return CudaDevice(torch.device("cuda", 0)) if torch.cuda.is_available() else CpuDevice()
 
 
-class _Case:
-    """A cache in which two disjoint, scattered sets of blocks are stored and loaded."""
+def dense_geometry(block_tokens: int) -> Geometry:
+    return Geometry({0: Group(block_tokens)}, block_tokens, block_tokens, CHUNK_TOKENS)
+
+
+class CopyCase:
+    """A cache in which two disjoint, scattered sets of blocks are stored and loaded.
+
+    The size is rounded up to whole chunks. Every layer is copied in full, windowed or not.
+    """
 
     def __init__(
-        self, stack: ExitStack, device: Device, shape: Shape, layout: str, num_chunks: int
+        self, stack: ExitStack, device: Device, shape: Shape, layout: str, num_bytes: int
     ) -> None:
+        layers = Layers(shape.num_layers, shape.layers[0].num_heads, shape.layers[0].num_values)
+        shape = Shape((layers,), shape.dtype, shape.block_tokens)
+        num_chunks = -(-num_bytes // (CHUNK_TOKENS * shape.token_bytes))
         self._device = device
         self._blocks_per_chunk = per_chunk = CHUNK_TOKENS // shape.block_tokens
         self.num_bytes = num_chunks * CHUNK_TOKENS * shape.token_bytes
@@ -60,9 +68,7 @@ class _Case:
         ids = random.Random(0).sample(range(num_blocks), num_blocks)
         self._sources, self._targets = ids[: num_blocks // 2], ids[num_blocks // 2 :]
         self._slots = range(num_chunks), range(num_chunks, 2 * num_chunks)
-        geometry = Geometry(
-            {0: Group(shape.block_tokens)}, shape.block_tokens, shape.block_tokens, CHUNK_TOKENS
-        )
+        geometry = dense_geometry(shape.block_tokens)
         worker = Worker(geometry, {0: self._layers}, device, num_slots=2 * num_chunks)
         self._worker = stack.enter_context(closing(worker))
         self._host = stack.enter_context(closing(HostMemory(device, 2, self.num_bytes)))
@@ -139,11 +145,6 @@ class _Case:
 def measure_copy(
     device: Device, shape: Shape, layout: str, num_bytes: int, repeats: int
 ) -> CopyResult:
-    """Rounds the size up to whole chunks. Every layer is copied in full, windowed or not."""
-    first = shape.layers[0]
-    layers = Layers(sum(k.count for k in shape.layers), first.num_heads, first.num_values)
-    shape = Shape((layers,), shape.dtype, shape.block_tokens)
-    num_chunks = -(-num_bytes // (CHUNK_TOKENS * shape.token_bytes))
     seconds: dict[str, list[float]] = {}
 
     def timed(name: str, work: Callable[..., None], *args: object, **ways: bool) -> None:
@@ -153,7 +154,7 @@ def measure_copy(
         seconds.setdefault(name, []).append(time.perf_counter() - started)
 
     with ExitStack() as stack:
-        case = _Case(stack, device, shape, layout, num_chunks)
+        case = CopyCase(stack, device, shape, layout, num_bytes)
         for _ in range(repeats + 1):
             case.refill()
             timed("store", case.run, case.plan(store=True, load=False))

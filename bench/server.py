@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry.bench import nogpu
+from kvferry.bench.redis_server import free_ports
 
 _TIMEOUT_S = 600.0
 _SHUTDOWN_S = 20
@@ -47,11 +48,13 @@ def engine_arguments() -> dict[str, object]:
     return {"max_model_len": 4096, "kv_cache_memory_bytes": 256 << 20, **platform}
 
 
-def _flag(name: str, value: object) -> str:
+def _flag(name: str, value: object) -> list[str]:
     name = name.replace("_", "-")
     if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+        return [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, list):
+        return [f"--{name}", *value]
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]
 
 
 class StartError(RuntimeError):
@@ -102,8 +105,7 @@ class Server:
         **arguments: object,
     ) -> None:
         self.model, self.log_path = model, log_path
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        [port] = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=_TIMEOUT_S, trust_env=False)
         self._sockets = tempfile.TemporaryDirectory(prefix="vllm-")
@@ -123,13 +125,16 @@ class Server:
             **arguments,
         }
 
+    def command_line(self) -> list[str]:
+        """What follows `vllm`."""
+        flags = [_flag(name, value) for name, value in self.arguments.items() if value is not None]
+        return ["serve", str(self.model), *chain.from_iterable(flags)]
+
     def launch(self) -> None:
         """Starts the process, with an empty log, and returns without waiting for it."""
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model)]
-        command += [_flag(*item) for item in self.arguments.items() if item[1] is not None]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                command,
+                [sys.executable, "-m", "vllm.entrypoints.cli.main", *self.command_line()],
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

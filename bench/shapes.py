@@ -1,11 +1,13 @@
 """KV cache shapes to benchmark, and tensors of those shapes. Needs neither vLLM nor weights."""
 
 import os
-from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
+from kvferry.bench.model_config import UnknownLayers, read_attention
+
+CHUNK_TOKENS = 256
 LAYOUTS = ("LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 """vLLM's memory orders of layer, block, head, token (N) and content. The first is its default."""
 
@@ -29,6 +31,10 @@ class Shape:
     block_tokens: int = 16
     replicated: bool = False
     """Whether all tensor-parallel ranks hold the same values, as with MLA."""
+
+    @property
+    def num_layers(self) -> int:
+        return sum(kind.count for kind in self.layers)
 
     @property
     def token_bytes(self) -> int:
@@ -66,22 +72,18 @@ def find_shape(name: str) -> Shape:
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    if rank := getattr(config, "kv_lora_rank", None):
-        latent = Layers(config.num_hidden_layers, 1, rank + config.qk_rope_head_dim)
-        return Shape((latent,), block_tokens=64, replicated=True)
-    window = getattr(config, "sliding_window", None)
-    windows = {"full_attention": None, "sliding_attention": window}
-    kinds = Counter(
-        getattr(config, "layer_types", None)
-        or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-    )
-    if others := set(kinds) - set(windows):
+    try:
+        found = read_attention(config, ("full_attention", "indexed_attention", "sliding_attention"))
+    except UnknownLayers as kind:
         raise ValueError(
-            f"{name} has {min(others)} layers, which have no shape here. Use a preset."
-        )
-    num_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return Shape(tuple(Layers(n, num_heads, 2 * size, windows[kind]) for kind, n in kinds.items()))
+            f"{name} has {kind} layers, which have no shape here. Use a preset."
+        ) from None
+    windows = {"sliding_attention": found.window_tokens}
+    layers = tuple(
+        Layers(count, found.num_heads, found.num_values, windows.get(kind))
+        for kind, count in found.kinds.items()
+    )
+    return Shape(layers, block_tokens=64, replicated=True) if found.is_latent else Shape(layers)
 
 
 def fill_randomly(memory: torch.Tensor, seed: int) -> torch.Tensor:
@@ -100,7 +102,7 @@ def view_layers(
     """Views bytes as one [block, head, token, content] tensor per layer, as vLLM does."""
     kind = shape.layers[0]
     sizes = {
-        "L": sum(layers.count for layers in shape.layers),
+        "L": shape.num_layers,
         "B": num_blocks,
         "H": kind.num_heads,
         "N": shape.block_tokens,

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 from kvferry.bench.traces import Record, TraceError, read_trace
 from kvferry.scheduler_side.index import Index
@@ -17,8 +18,11 @@ from kvferry.scheduler_side.policy import Policy
 from kvferry.scheduler_side.share import Share
 from kvferry.tiers.disk.catalog import Catalog
 
+_Key = TypeVar("_Key")
+
 OPTIMUM = "optimum"
 MAX_BLOCKS = 20_000_000
+_SWEEP_POINTS = 7
 _START_NS = 1 << 60
 
 
@@ -39,15 +43,23 @@ def load(path: Path) -> list[Record]:
     return sorted(records, key=lambda record: record.timestamp)
 
 
-def count_blocks(records: Sequence[Record]) -> int:
+def _count_blocks(records: Sequence[Record]) -> int:
     return len({name for record in records for name in record.hash_ids})
+
+
+def sweep_capacities(records: Sequence[Record]) -> list[int]:
+    """Doublings that pass through a million, up to about half of all that the trace holds."""
+    block_tokens = records[0].block_tokens
+    most = max(_count_blocks(records) // 2, 4) * block_tokens
+    steps = (int(1_000_000 * 2.0**power) for power in range(-20, 20))
+    return [tokens for tokens in steps if block_tokens <= tokens <= most][-_SWEEP_POINTS:]
 
 
 def hit_ratio(
     records: Sequence[Record], capacity_tokens: int, policy: str, disk_engines: int = 0
 ) -> float:
     """Of CPU memory, or else of a disk tier that so many engines share."""
-    capacity = min(capacity_tokens // records[0].block_tokens, count_blocks(records))
+    capacity = min(capacity_tokens // records[0].block_tokens, _count_blocks(records))
     if policy == OPTIMUM:
         hits = _replay_optimum(records, capacity)
     elif disk_engines:
@@ -61,8 +73,8 @@ def hit_ratio(
     return hit_tokens / sum(record.input_length for record in records)
 
 
-def _leading(keys: Sequence[bytes], find: Callable[[bytes], object]) -> int:
-    return next((n for n, key in enumerate(keys) if find(key) is None), len(keys))
+def _leading(keys: Sequence[_Key], is_held: Callable[[_Key], object]) -> int:
+    return next((n for n, key in enumerate(keys) if not is_held(key)), len(keys))
 
 
 def _keys(record: Record) -> list[bytes]:
@@ -106,7 +118,7 @@ def _replay_disk(
         catalog.build([])
         for record in records:
             keys = [f"{0:016}-{name % 16**32:032x}" for name in record.hash_ids]
-            yield next((n for n, key in enumerate(keys) if key not in held), len(keys))
+            yield _leading(keys, held.__contains__)
             elapsed_ns = min(int((record.timestamp - records[0].timestamp) * 1e6), 1 << 62)
             now_ns = max(now_ns + len(keys) + 1, _START_NS + elapsed_ns)
             engine, share = rng.choice(engines)
@@ -137,14 +149,14 @@ def _replay_optimum(records: Sequence[Record], capacity: int) -> Iterable[int]:
     for number in reversed(range(len(records))):
         later.append([next_use.get(name, len(records)) for name in records[number].hash_ids])
         next_use.update(dict.fromkeys(records[number].hash_ids, number))
-    cached: dict[bytes, int] = {}
+    cached: set[bytes] = set()
     heap: list[tuple[int, int, bytes]] = []
     for record in records:
         keys = _keys(record)
-        yield _leading(keys, cached.get)
+        yield _leading(keys, cached.__contains__)
         for position, (key, use) in enumerate(zip(keys, later.pop(), strict=True)):
-            cached[key] = use
+            cached.add(key)
             heapq.heappush(heap, (-use, -position, key))
         # What a used block left in the heap is in the past, so it never comes to the top.
         while len(cached) > capacity:
-            cached.pop(heapq.heappop(heap)[2], None)
+            cached.discard(heapq.heappop(heap)[2])

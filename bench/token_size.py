@@ -2,8 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
+from kvferry.bench.model_config import read_attention
 from kvferry.connectors.config import Config
 
 _VALUE_BYTES = 2
@@ -27,23 +28,16 @@ def token_bytes(model: str) -> int:
         reason = str(error).strip().splitlines()[0]
         raise ValueError(f"Cannot read the config.json of {model!r}: {reason}") from None
     try:
-        return round(_count_values(config.get("text_config", config)) * _VALUE_BYTES)
+        text_config = SimpleNamespace(**config.get("text_config", config))
+        return round(_count_values(text_config) * _VALUE_BYTES)
     except (AttributeError, LookupError, TypeError, ZeroDivisionError):
         raise ValueError(f"{model!r} is not a model of attention layers only. {_INSTEAD}") from None
 
 
-def _count_values(config: dict[str, Any]) -> float:
-    if any(name.startswith(("mamba", "linear_", "hybrid_", "ssm_")) for name in config):
-        raise LookupError
-    if config.get("kv_lora_rank"):
-        per_layer = config["kv_lora_rank"] + config["qk_rope_head_dim"]
-    else:
-        num_heads = config["num_attention_heads"]
-        head_values = config.get("head_dim") or config["hidden_size"] // num_heads
-        per_layer = 2 * (config.get("num_key_value_heads") or num_heads) * head_values
+def _count_values(config: SimpleNamespace) -> float:
+    attention = read_attention(config, ("full_attention", "chunked_attention", "sliding_attention"))
     # Of each chunk, a sliding layer keeps only its window.
     chunk_tokens = Config().chunk_tokens
-    window_share = min(1, (config.get("sliding_window") or chunk_tokens) / chunk_tokens)
-    shares = {"full_attention": 1, "chunked_attention": 1, "sliding_attention": window_share}
-    kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
-    return float(per_layer * sum(shares[kind] for kind in kinds))
+    window_share = min(1, (attention.window_tokens or chunk_tokens) / chunk_tokens)
+    num_layers = attention.kinds.total() - (1 - window_share) * attention.kinds["sliding_attention"]
+    return num_layers * attention.num_heads * attention.num_values

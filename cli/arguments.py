@@ -1,11 +1,23 @@
-"""Refuses surplus arguments without repeating them, since they may hold a password."""
+"""Checks of arguments that several commands share."""
 
+from collections.abc import Collection
 from typing import Any
 
+import typer
 from typer.core import TyperCommand
 
 
+def one_of(given: str, known: Collection[str]) -> str:
+    """Returns the known name, whatever the letter case and surrounding spaces."""
+    for name in known:
+        if name.lower() == given.strip().lower():
+            return name
+    raise typer.BadParameter(f"{given!r} is not one of {', '.join(known)}.")
+
+
 class OneArgumentCommand(TyperCommand):
+    """Refuses surplus arguments without repeating them, since they may hold a password."""
+
     allow_extra_args = True
 
     def invoke(self, ctx: Any) -> Any:

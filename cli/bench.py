@@ -5,13 +5,13 @@ import os
 import signal
 import statistics
 import tempfile
-from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvferry.cli.arguments import one_of
 from kvferry.cli.bench_copy import copy
 from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
 
@@ -34,18 +34,11 @@ _Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw a PN
 
 
 def register(app: typer.Typer) -> None:
-    bench = typer.Typer()
-    bench.callback(invoke_without_command=True)(offload)
-    bench.command()(compare)
-    bench.command()(copy)
-    app.add_typer(bench, name="bench")
-
-
-def _one_of(given: str, known: Collection[str]) -> str:
-    for name in known:
-        if name.lower() == given.strip().lower():
-            return name
-    raise typer.BadParameter(f"{given!r} is not one of {', '.join(known)}.")
+    group = typer.Typer()
+    group.callback(invoke_without_command=True)(bench)
+    group.command()(compare)
+    group.command()(copy)
+    app.add_typer(group, name="bench")
 
 
 def _open_site(
@@ -54,7 +47,7 @@ def _open_site(
     from kvferry.bench.nogpu import PRIVATE_ENVIRONMENT
 
     if plot:
-        _one_of(plot.suffix, (".png", ".svg", ".pdf"))
+        one_of(plot.suffix, (".png", ".svg", ".pdf"))
         if not plot.parent.is_dir():
             raise typer.BadParameter(f"--plot: there is no directory {plot.parent}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the site is removed.
@@ -65,10 +58,10 @@ def _open_site(
     from kvferry.bench.shapes import LAYOUTS, find_shape
 
     parent = scratch or Path(tempfile.gettempdir())
-    return Site(parent, find_shape(shape), _one_of(layout, LAYOUTS), scattered)
+    return Site(parent, find_shape(shape), one_of(layout, LAYOUTS), scattered)
 
 
-def offload(
+def bench(
     context: typer.Context,
     kv_transfer_config: Annotated[
         str | None,
@@ -107,7 +100,7 @@ def offload(
         if trace:
             turns = workloads.replay(trace, requests)
         else:
-            name = _one_of(workload or "documents", workloads.WORKLOADS)
+            name = one_of(workload or "documents", workloads.WORKLOADS)
             turns = workloads.WORKLOADS[name](requests, tokens)
         rows = survey.survey(site, config, turns, tokens, with_progress)
     device = str(site.device.torch_device)
@@ -150,8 +143,9 @@ def compare(
         raise typer.BadParameter("--short and --long must be multiples of 256, in that order.")
     with _open_site(shape, layout, scattered, scratch, plot) as site:
         from kvferry.bench.offload.compare import DEFAULT_SECTIONS, SECTIONS, Comparison
+        from kvferry.bench.offload.results import format_number
 
-        sections = dict.fromkeys(_one_of(name, SECTIONS) for name in only or DEFAULT_SECTIONS)
+        sections = dict.fromkeys(one_of(name, SECTIONS) for name in only or DEFAULT_SECTIONS)
         run = Comparison(site, rounds, short, long)
         run.require(sections)
         for section in with_progress(sections, "Comparing"):
@@ -166,8 +160,8 @@ def compare(
                 (
                     *(("", "") if number else (name, figure.unit)),
                     who,
-                    _number(statistics.median(values)),
-                    f"{_number(min(values))} to {_number(max(values))}",
+                    format_number(statistics.median(values)),
+                    f"{format_number(min(values))} to {format_number(max(values))}",
                 )
                 for name, figure in results.figures.items()
                 for number, (who, values) in enumerate(figure.samples.items())
@@ -175,14 +169,13 @@ def compare(
         )
         print_table(
             ["Target", "Measured", "Goal", "Met"],
-            [(t.name, _number(t.value), t.goal, "yes" if t.met else "NO") for t in results.targets],
+            [
+                (t.name, format_number(t.value), t.goal, "yes" if t.met else "NO")
+                for t in results.targets
+            ],
             " ".join([f"Shape {shape} on {device}. Every loaded byte matched.", *results.notes]),
         )
     if plot and results.figures:
         from kvferry.bench.offload.plot import plot_comparison
 
         plot_comparison(results, f"Shape {shape} on {device}: medians and ranges", plot)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

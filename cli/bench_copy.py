@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kvferry.cli.arguments import one_of
 from kvferry.cli.output import JsonOption, print_json, print_table, with_progress
 
 
@@ -29,12 +30,9 @@ def copy(
     from kvferry.bench.copy import Rates, default_device, measure_copy
     from kvferry.bench.shapes import LAYOUTS, PRESETS
 
-    shapes = [name.strip().lower() for name in shapes or PRESETS]
-    layouts = [name.strip().upper() for name in layouts or ("LBNHC", "BLHNC")]
-    layouts = list(LAYOUTS) if "ALL" in layouts else layouts
-    for given, known in ((shapes, PRESETS), (layouts, LAYOUTS)):
-        for name in set(given) - set(known):
-            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}.")
+    shapes = [one_of(name, PRESETS) for name in shapes or PRESETS]
+    layouts = [one_of(name, [*LAYOUTS, "all"]) for name in layouts or ("LBNHC", "BLHNC")]
+    layouts = list(LAYOUTS) if "all" in layouts else layouts
     device = default_device()
     cases = list(product(shapes, layouts, sizes_mib or (64, 512)))
     results = [

@@ -117,14 +117,14 @@ def _clear_tiers(texts: Sequence[str], model: str | None, yes: bool) -> list[dic
 
 def _holdings(url: "TierUrl", model: str | None) -> list["Holding"]:
     """Returns what will go. The same weights under another name share a namespace, and go too."""
-    from kvferry.cli.contents import attached, survey
+    from kvferry.cli.contents import attached, list_holdings
     from kvferry.tiers.settings import suggest
 
     def tidy(name: str) -> str:
         return name.strip().rstrip("/").casefold()
 
     with attached(url) as tier:
-        holdings = survey(tier)
+        holdings = list_holdings(tier)
     if model is None:
         return holdings
     chosen = {

@@ -42,7 +42,7 @@ def attached(url: TierUrl) -> Iterator[Tier]:
         yield tier
 
 
-def survey(tier: Tier) -> list[Holding]:
+def list_holdings(tier: Tier) -> list[Holding]:
     """Returns the holdings, largest first."""
     holdings: dict[tuple[str | None, str], Holding] = {}
     seen = set()

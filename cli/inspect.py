@@ -18,13 +18,13 @@ def inspect(
     text: Annotated[str, typer.Argument(metavar="TIER_URL")], as_json: JsonOption = False
 ) -> None:
     """Show a tier's models, tokens, bytes and ages."""
-    from kvferry.cli.contents import attached, survey
+    from kvferry.cli.contents import attached, list_holdings
     from kvferry.tiers.settings import format_size
     from kvferry.tiers.url import TierUrl
 
     url = TierUrl.parse(text)
     with attached(url) as tier:
-        holdings, usage = survey(tier), tier.usage()
+        holdings, usage = list_holdings(tier), tier.usage()
     used, capacity = sum(h.bytes for h in holdings), usage.capacity_bytes if usage else None
     if as_json:
         models = list(map(asdict, holdings))

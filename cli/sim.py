@@ -1,6 +1,5 @@
 """`kvferry sim`: what hit ratio a cache of each size would get. It needs neither torch nor vLLM."""
 
-from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,8 +10,6 @@ from kvferry.cli.output import JsonOption, print_json, print_table, with_progres
 
 if TYPE_CHECKING:
     from kvferry.bench.traces import Record
-
-_SWEEP_POINTS = 7
 
 
 def register(app: typer.Typer) -> None:
@@ -48,7 +45,7 @@ def sim(
     as_json: JsonOption = False,
 ) -> None:
     """Replay a request trace, to size a cache or to compare eviction policies."""
-    from kvferry.bench.sim import OPTIMUM, hit_ratio
+    from kvferry.bench.sim import OPTIMUM, hit_ratio, sweep_capacities
     from kvferry.bench.token_size import token_bytes
     from kvferry.connectors.config import Config
     from kvferry.scheduler_side.learnt import POLICIES
@@ -64,7 +61,7 @@ def sim(
         raise ValueError("Give --model or --token-size, not both.")
     size = token_bytes(model) if model else parse_size(token_size) if token_size else None
     records = _records(trace)
-    capacities = sorted(set(capacities or _sweep(records)))
+    capacities = sorted(set(capacities or sweep_capacities(records)))
     ratios: dict[str, list[float]] = {name: [] for name in policies}
     for name, capacity in with_progress(list(product(policies, capacities)), "Replaying"):
         ratios[name].append(hit_ratio(records, capacity, name, disk_engines))
@@ -93,7 +90,9 @@ def sim(
             f"Hit ratio of {len(records):,} requests." + (f" Plot: {plot}" if plot else ""),
         )
     if plot:
-        _draw(plot, Path(trace).name, capacities, ratios, size)
+        from kvferry.bench.sim_plot import plot_hit_ratios
+
+        plot_hit_ratios(plot, Path(trace).name, capacities, ratios, size)
 
 
 def _records(trace: str) -> list["Record"]:
@@ -107,43 +106,3 @@ def _records(trace: str) -> list["Record"]:
     if name not in WORKLOADS:
         raise ValueError(f"Unknown workload {name!r}. {suggest(name, list(WORKLOADS))}")
     return generate(name)
-
-
-def _sweep(records: Sequence["Record"]) -> list[int]:
-    """Doublings that pass through a million, up to about half of all that the trace holds."""
-    from kvferry.bench.sim import count_blocks
-
-    block_tokens = records[0].block_tokens
-    most = max(count_blocks(records) // 2, 4) * block_tokens
-    steps = (int(1_000_000 * 2.0**power) for power in range(-20, 20))
-    return [tokens for tokens in steps if block_tokens <= tokens <= most][-_SWEEP_POINTS:]
-
-
-def _draw(
-    path: Path,
-    title: str,
-    capacities: Sequence[int],
-    ratios: Mapping[str, Sequence[float]],
-    token_bytes: int | None,
-) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    from kvferry.tiers.settings import format_size
-
-    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for name, values in ratios.items():
-        axes.plot(capacities, values, "o--" if name == "optimum" else "o-", label=name)
-    labels = [
-        EngFormatter(sep="")(tokens)
-        + (f"\n{format_size(tokens * token_bytes)}" if token_bytes else "")
-        for tokens in capacities
-    ]
-    axes.set(xscale="log", xlabel="Capacity in tokens", ylabel="Hit ratio", ylim=(0, None))
-    axes.set_title(title, parse_math=False)
-    axes.set_xticks(capacities, labels)
-    axes.minorticks_off()
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path)

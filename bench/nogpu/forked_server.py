@@ -8,7 +8,7 @@ from typing import Any
 from typing_extensions import override
 
 from kvferry.bench import nogpu
-from kvferry.bench.server import Server, _flag
+from kvferry.bench.server import Server
 
 _WARM = f"{__package__}.warm"
 
@@ -40,16 +40,11 @@ class ForkedServer(Server):
 
     @override
     def launch(self) -> None:
-        argv = ["serve", str(self.model)]
-        for name, value in self.arguments.items():
-            if isinstance(value, list):
-                argv += [_flag(name, True), *value]
-            elif value is not None:
-                argv.append(_flag(name, value))
         self.log_path.write_text("")
         multiprocessing.set_forkserver_preload([_WARM])
         process = _Process(
-            target=_serve, args=(argv, self.environment, self.log_path, self._prepare)
+            target=_serve,
+            args=(self.command_line(), self.environment, self.log_path, self._prepare),
         )
         process.start()
         self.process = process  # type: ignore[assignment]

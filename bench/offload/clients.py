@@ -2,8 +2,7 @@
 
 import os
 import select
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,18 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvferry.bench.copy import WrongBytes
-from kvferry.bench.offload.results import LIMIT
-from kvferry.bench.offload.site import Site
-from kvferry.bench.shapes import fill_randomly
 from kvferry.tiers.disk.files import opened
-from kvferry.tiers.interface import ALIGNMENT, aligned
 from kvferry.tiers.url import TierUrl
 
+LMCACHE = "LMCache"
 Pieces = dict[int, memoryview]
 """Values by number."""
-_BATCH_BYTES = 8 << 20
-_NUMBERS_PER_SET = 1 << 32
+BATCH_BYTES = 8 << 20
+NUMBERS_PER_SET = 1 << 32
 _WRITE, _READ = os.O_WRONLY | os.O_CREAT | os.O_DIRECT, os.O_RDONLY | os.O_DIRECT
 
 
@@ -52,7 +47,7 @@ def copy_client(stack: ExitStack, held: torch.Tensor, num_threads: int, value_by
     def mover(into_held: bool) -> Callable[[Pieces], object]:
         def move(pieces: Pieces) -> None:
             [(number, view)] = pieces.items()
-            part = held[number % _NUMBERS_PER_SET * value_bytes :][: len(view)]
+            part = held[number % NUMBERS_PER_SET * value_bytes :][: len(view)]
             host = torch.frombuffer(view, dtype=torch.uint8)
             target, source = (part, host) if into_held else (host, part)
             if held.is_cuda:
@@ -86,7 +81,7 @@ def tier_client(stack: ExitStack, url: str, value_bytes: int) -> Client:
     def keys(pieces: Pieces) -> list[str]:
         return [f"{value_bytes:016x}-{number:032x}" for number in pieces]
 
-    batch = max(1, _BATCH_BYTES // value_bytes)
+    batch = max(1, BATCH_BYTES // value_bytes)
     return Client(
         _threaded(stack, 2, lambda p: tier.write(keys(p), [[v] for v in p.values()]), batch),
         _threaded(stack, 4, lambda p: tier.read(keys(p), list(p.values())), batch),
@@ -121,65 +116,3 @@ def lmcache_client(
 
     write, read = caller(native.submit_batch_set), caller(native.submit_batch_get)
     return Client(write, read, caller(native.submit_batch_delete, moves=False), value_bytes)
-
-
-class Course:
-    """Times clients over the same two buffers, and compares the bytes after every read."""
-
-    def __init__(self, stack: ExitStack, site: Site, num_bytes: int) -> None:
-        self._stack, self._site = stack, site
-        self.source = fill_randomly(site.host_memory(stack, aligned(num_bytes)), 1)
-        self.target = site.host_memory(stack, aligned(num_bytes))
-
-    def limits(self, place: Path | str | None) -> dict[str, Client]:
-        """The fastest ways that are known to use CPU memory (None), a directory or a tier's URL."""
-        stack, size = self._stack, len(self.source)
-        if isinstance(place, str):
-            return {f"{LIMIT}: bare tier": tier_client(stack, place, _BATCH_BYTES)}
-        if place:
-            return {
-                f"{LIMIT}: direct I/O, {n} x {mib} MiB": file_client(stack, place, n, mib << 20)
-                for n, mib in ((1, 1024), (4, 16))
-            }
-        if not self._site.device.is_host:
-            held = torch.empty(size, dtype=torch.uint8, device="cuda")
-            return {f"{LIMIT}: page-locked copy": copy_client(stack, held, 1, size)}
-        held, num_cores = self._site.host_memory(stack, size), len(os.sched_getaffinity(0))
-        return {
-            f"{LIMIT}: memcpy, {n} x {mib} MiB": copy_client(stack, held, n, mib << 20)
-            for n, mib in ((1, 1024), (num_cores, 16), (num_cores, 64))
-        }
-
-    def pieces(self, client: Client, memory: torch.Tensor, num_bytes: int) -> Pieces:
-        view = memory[: aligned(num_bytes)].numpy().data
-        starts = range(0, len(view), client.value_bytes)
-        first = aligned(num_bytes) // ALIGNMENT * _NUMBERS_PER_SET  # Each size has its own keys.
-        return {first + n: view[at : at + client.value_bytes] for n, at in enumerate(starts)}
-
-    def write(self, client: Client, num_bytes: int) -> float:
-        pieces = self.pieces(client, self.source, num_bytes)
-        client.delete(pieces)
-        started = time.perf_counter()
-        client.write(pieces)
-        return time.perf_counter() - started
-
-    def read(
-        self, client: Client, num_bytes: int, then: Sequence[Callable[[], object]] = ()
-    ) -> float:
-        """The first step of `then` is timed too. The others prepare the comparison."""
-        pieces = self.pieces(client, self.target, num_bytes)
-        self.target[:num_bytes].numpy().fill(0)
-        started = time.perf_counter()
-        client.read(pieces)
-        for step in then[:1]:
-            step()
-        seconds = time.perf_counter() - started
-        for step in then[1:]:
-            step()
-        expected, found = (
-            m[: aligned(num_bytes)].view(torch.int64) for m in (self.source, self.target)
-        )
-        if not torch.equal(expected, found):
-            raise WrongBytes("A client read other bytes than it wrote.")
-        time.sleep(0.01)  # Lets torch's threads leave the cores.
-        return seconds

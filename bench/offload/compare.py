@@ -9,23 +9,34 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from kvferry.bench.offload.results import Results
 from kvferry.bench.offload.site import Site
 from kvferry.bench.redis_server import LoopbackRedis
 
+
+class _Section(NamedTuple):
+    function: str
+    needs: tuple[int, int, int] = (0, 0, 0)
+    """KV cache, host memory and disk, in pairs of a short and a long prompt."""
+    min_tokens: int = 0
+    """The least that such a pair counts for."""
+
+
 SECTIONS = {
-    "cpu": "restore:cpu",
-    "disk": "restore:disk",
-    "redis": "restore:redis",
-    "decode": "serving:decode",
-    "throughput": "serving:throughput",
-    "concurrent": "serving:concurrent",
-    "scaling": "serving:scaling",
-    "clients": "storage:redis_clients",
-    "lookup": "storage:lookup",
-    "matmul": "matmul:matmul",
-    "real": "real:real",
+    "cpu": _Section("restore:cpu", (1, 9, 0)),
+    "disk": _Section("restore:disk", (1, 9, 12)),
+    "redis": _Section("restore:redis", (1, 11, 0)),
+    "decode": _Section("serving:decode"),
+    "throughput": _Section("serving:throughput", (1, 2, 0)),
+    # Its 64 prompts do not shrink with the long one.
+    "concurrent": _Section("serving:concurrent", (4, 5, 7), 9216),
+    "scaling": _Section("serving:scaling"),
+    "clients": _Section("storage:redis_clients"),
+    "lookup": _Section("storage:lookup"),
+    "matmul": _Section("matmul:matmul", (2, 4, 0)),
+    "real": _Section("real:real", (0, 12, 8)),
 }
 DEFAULT_SECTIONS = [name for name in SECTIONS if name != "real"]
 
@@ -47,25 +58,25 @@ class Comparison:
     """Holds what the current section has started."""
 
     def require(self, sections: Iterable[str]) -> None:
-        """Refuses before anything starts. Sizes are in long prompts: KV, host memory, disk."""
-        needs = {"disk": (1, 9, 12), "redis": (1, 11, 0), "real": (0, 12, 8), "cpu": (1, 9, 0)}
-        needs |= {"concurrent": (4, 5, 7), "throughput": (1, 2, 0), "matmul": (2, 4, 0)}
-        unit = (self.long_tokens + self.short_tokens) * self.site.shape.token_bytes
-        for name in sections:
-            # Its 64 prompts do not shrink with the long one.
-            least = 9216 * self.site.shape.token_bytes if name == "concurrent" else 0
-            self.site.require(*(count * max(unit, least) for count in needs.get(name, (0, 0, 0))))
+        """Refuses, before anything starts, what would not fit."""
+        for section in (SECTIONS[name] for name in sections):
+            num_tokens = max(self.long_tokens + self.short_tokens, section.min_tokens)
+            pair_bytes = num_tokens * self.site.shape.token_bytes
+            self.site.require(*(count * pair_bytes for count in section.needs))
 
     def run(self, section: str) -> None:
         try:
             with self.stack:
-                pkgutil.resolve_name(f"{__package__}.{SECTIONS[section]}")(self)
+                pkgutil.resolve_name(f"{__package__}.{SECTIONS[section].function}")(self)
         except Skipped as reason:
             self.results.notes.append(f"Skipped {section}: {reason}.")
         gc.collect()  # Pools go with their engines, which are full of cycles.
 
     def new_directory(self) -> Path:
         return Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir=self.site.directory)))
+
+    def new_disk_url(self) -> str:
+        return f"{self.new_directory().as_uri()}?size=1TB"
 
     def start_redis(self) -> LoopbackRedis:
         if not (program := shutil.which("redis-server")):

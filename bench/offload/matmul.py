@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kvferry.bench.copy import CHUNK_TOKENS, _Case
+from kvferry.bench.copy import CopyCase
 from kvferry.bench.offload.compare import Comparison, Skipped
-from kvferry.bench.shapes import Layers, Shape
 
 _WAYS = {
     "alone": (False, False),
@@ -26,10 +25,9 @@ def matmul(run: Comparison) -> None:
 
 
 def measure(run: Comparison, size: int, num_products: int) -> None:
-    results, site, kind = run.results, run.site, run.site.shape.layers[0]
-    layers = Layers(sum(k.count for k in site.shape.layers), kind.num_heads, kind.num_values)
-    shape = Shape((layers,), site.shape.dtype, site.shape.block_tokens)
-    case = _Case(run.stack, site.device, shape, site.layout, run.long_tokens // CHUNK_TOKENS)
+    results, site = run.results, run.site
+    num_bytes = run.long_tokens * site.shape.token_bytes
+    case = CopyCase(run.stack, site.device, site.shape, site.layout, num_bytes)
     case.refill()
     case.run(case.plan(store=True, load=False))
     a, b, out = torch.randn(3, size, size, device=site.device.torch_device).bfloat16()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from kvferry.bench.offload.results import LIMIT, OURS, Results
+from kvferry.bench.offload.results import LIMIT, OURS, Results, format_number
 
 if TYPE_CHECKING:
     from kvferry.bench.offload.survey import Row
@@ -50,12 +50,7 @@ def plot_comparison(results: Results, title: str, path: Path) -> None:
             is_ours = who == OURS or OURS not in measured.samples
             spread = [[median - min(values)], [max(values) - median]]
             bars = axes.barh(who, median, xerr=spread, color=_OURS if is_ours else color)
-            axes.bar_label(
-                bars,
-                [f"{median:,.0f}" if median >= 100 else f"{median:.3g}"],
-                padding=3,
-                fontsize=8,
-            )
+            axes.bar_label(bars, [format_number(median)], padding=3, fontsize=8)
         better = "higher" if measured.unit.endswith("/s") else "lower"
         axes.set_title(name, fontsize=10)
         axes.set_xlabel(f"{measured.unit}, {better} is better", fontsize=8)

@@ -1,145 +1,34 @@
 """Restores and hook time in vLLM's real engine core, without a GPU.
 
 The model has the shape's KV geometry, a hidden size of 64, random weights and no attention. Each
-contender lives in a process of its own, and steps as a server does.
+contender lives in a process of its own.
 """
 
-import gc
 import json
 import multiprocessing
 import os
 import signal
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
-from itertools import count
+from functools import partial
 from typing import Any
 from unittest import mock
 
-import psutil
-import torch
-import xxhash
-from vllm import SamplingParams
-from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor import UniProcExecutor
-from vllm.v1.request import Request
-
 from kvferry.bench import nogpu
-from kvferry.bench.copy import CHUNK_TOKENS, WrongBytes
-from kvferry.bench.nogpu.attention import Batch, TorchAttention
-from kvferry.bench.offline.engine import IDLE_SLEEP_S
 from kvferry.bench.offline.setup import VOCABULARY
 from kvferry.bench.offload.compare import Comparison, Skipped
-from kvferry.bench.offload.restore import judge_restores, pool_bytes, record_hooks
+from kvferry.bench.offload.contenders import PEER, PEER_SYNC, contender_config, pool_bytes
+from kvferry.bench.offload.hooks import record_hooks
+from kvferry.bench.offload.real_engine import DECODE_STEPS, call_engine
+from kvferry.bench.offload.restore import judge_restores
 from kvferry.bench.offload.results import OURS
-from kvferry.bench.offload.rig import PEER, PEER_SETTINGS, HookClock, new_prompt, transfer_config
-
-_TIMEOUT_S = 120
-_DECODE_STEPS = 6
-"""Few, since a large batch is slow without a GPU."""
-
-
-class _Engine:
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._layers: dict[int, tuple[torch.Tensor, Batch]] = {}
-        self._digests: dict[int, int] = {}
-        self._ids = count()
-        mock.patch.object(TorchAttention, "forward", self._skip_attention).start()
-        config = EngineArgs(**arguments).create_engine_config()
-        self._core = EngineCore(config, UniProcExecutor, collect_stats=True)
-        self._clock = HookClock(self._core.scheduler.get_kv_connector(), get_kv_transfer_group())
-        gc.freeze()
-
-    def _skip_attention(
-        self,
-        layer: object,
-        q: object,
-        k: object,
-        v: object,
-        kv: torch.Tensor,
-        batch: Batch | None,
-        output: torch.Tensor,
-        **_: object,
-    ) -> torch.Tensor:
-        if batch:
-            self._layers[id(layer)] = kv, batch
-        return output.zero_()
-
-    def _add(self, prompt: Sequence[int], max_tokens: int) -> Request:
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
-        hasher = self._core.request_block_hasher
-        request = Request(str(next(self._ids)), list(prompt), params, None, block_hasher=hasher)
-        self._arrival = time.perf_counter()
-        self._core.add_request(request)
-        return request
-
-    def _run(self, until: Callable[[], object] | None = None) -> None:
-        deadline = time.monotonic() + _TIMEOUT_S
-        while not until() if until else self._core.scheduler.has_requests():
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"The engine is still busy after {_TIMEOUT_S} s.")
-            _, ran_model = self._core.step_fn()
-            self._core.post_step(ran_model)
-            if not ran_model:
-                time.sleep(IDLE_SLEEP_S)
-
-    def _ask(self, prompt: Sequence[int]) -> float:
-        time.sleep(0.02)  # Lets torch's threads leave the cores.
-        request = self._add(prompt, 1)
-        self._run(request.is_finished)
-        seconds = time.perf_counter() - self._arrival
-        self._run()
-        return seconds
-
-    def serve(self, prompt: list[int]) -> tuple[float, int, Counter[str]]:
-        """Returns the time over a resident prompt's, the bytes read from disk, and hook time."""
-        self._core.reset_prefix_cache()
-        for kv, _ in self._layers.values():
-            kv.fill_(1)
-        self._clock.take()
-        read_bytes = psutil.Process().io_counters().read_bytes
-        seconds = self._ask(prompt)
-        read_bytes, hook_ns = (
-            psutil.Process().io_counters().read_bytes - read_bytes,
-            self._clock.take(),
-        )
-        digest = xxhash.xxh3_64()
-        for kv, batch in self._layers.values():
-            block_ids = batch.block_table[0][: (len(prompt) - 1) // kv.size(2)].long()
-            for part in block_ids.split(64):
-                digest.update(kv[part].contiguous().view(torch.uint8).numpy().data)
-        if self._digests.setdefault(hash(tuple(prompt)), digest.intdigest()) != digest.intdigest():
-            raise WrongBytes("Restored KV differs from what was computed.")
-        return seconds - min(self._ask(prompt) for _ in range(2)), read_bytes, hook_ns
-
-    def decode(self, prompts: list[list[int]]) -> Counter[str]:
-        requests = [self._add(prompt, _DECODE_STEPS + 3) for prompt in prompts]
-        self._run(lambda: requests[-1].num_output_tokens >= 2)
-        self._clock.take()
-        self._run(lambda: requests[-1].num_output_tokens >= 2 + _DECODE_STEPS)
-        taken = self._clock.take()
-        self._run()
-        return taken
-
-    def close(self) -> None:
-        self._core.shutdown()
-
-
-@cache
-def _engine(arguments: str) -> _Engine:
-    return _Engine(json.loads(arguments))
-
-
-def _call(arguments: str, method: str, *args: object) -> Any:
-    return getattr(_engine(arguments), method)(*args)
+from kvferry.bench.offload.rig import new_prompt
+from kvferry.bench.shapes import CHUNK_TOKENS
 
 
 def _start(run: Comparison, who: str) -> Callable[..., Any]:
-    [kind], model, tier = run.site.shape.layers, run.new_directory(), run.new_directory()
+    [kind], model = run.site.shape.layers, run.new_directory()
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -154,8 +43,8 @@ def _start(run: Comparison, who: str) -> Callable[..., Any]:
     }
     (model / "config.json").write_text(json.dumps(config))
     # The pool holds one pair of prompts, so restoring the other pair sends it back to the disk.
-    size = pool_bytes(run, who, run.long_tokens + run.short_tokens - CHUNK_TOKENS, True)
-    place = f"{tier.as_uri()}?size=1TB" if who == OURS else str(tier)
+    size = pool_bytes(run.site.shape, who, run.long_tokens + run.short_tokens - CHUNK_TOKENS, True)
+    place = run.new_disk_url() if who == OURS else str(run.new_directory())
     num_tokens = max(run.long_tokens + CHUNK_TOKENS, 64 * run.num_requests)
     arguments = nogpu.ENGINE_ARGS | {
         "model": str(model),
@@ -166,7 +55,7 @@ def _start(run: Comparison, who: str) -> Callable[..., Any]:
         "max_num_batched_tokens": 4096,
         "max_num_seqs": run.num_requests,
         "kv_cache_memory_bytes": num_tokens * run.site.shape.token_bytes,
-        "kv_transfer_config": transfer_config(who, size, place),
+        "kv_transfer_config": contender_config(who, size, place),
     }
     # Killed by Ctrl-C, the peer would leave its pool in /dev/shm.
     deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
@@ -174,7 +63,7 @@ def _start(run: Comparison, who: str) -> Callable[..., Any]:
     run.stack.enter_context(process)
 
     def call(method: str, *args: object) -> Any:
-        return process.submit(_call, json.dumps(arguments), method, *args).result()
+        return process.submit(call_engine, json.dumps(arguments), method, *args).result()
 
     in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with mock.patch.dict(os.environ, nogpu.ENVIRONMENT | nogpu.PRIVATE_ENVIRONMENT | in_process):
@@ -187,7 +76,7 @@ def real(run: Comparison) -> None:
     results, shape, lengths = run.results, run.site.shape, (run.short_tokens, run.long_tokens)
     if len(shape.layers) > 1 or shape.replicated:
         raise Skipped("it needs a dense shape")
-    engines = {who: _start(run, who) for who in (OURS, list(PEER_SETTINGS)[-1])}
+    engines = {who: _start(run, who) for who in (OURS, PEER_SYNC)}
     pairs = [[new_prompt(n + 1) for n in lengths] for _ in range(2)]
     store_ns = {}
     for who, call in engines.items():
@@ -205,7 +94,7 @@ def real(run: Comparison) -> None:
         turns[who] += 1
     for who, call in engines.items():
         prompts = [new_prompt(1 + n % 16) for n in range(run.num_requests)]
-        record_hooks(results, step, who, call("decode", prompts), _DECODE_STEPS)
+        record_hooks(results, step, who, call("decode", prompts), DECODE_STEPS)
     judge_restores(run, ("real cpu", "real disk"))
     for name, goal in ((step, 0.1), (request, 0.5)):
         results.target(f"{name}, share of the peer's", results.ratio(name, OURS, PEER), "<=", goal)

@@ -4,37 +4,29 @@ import gc
 import random
 import statistics
 import time
-from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvferry.bench.copy import CHUNK_TOKENS
-from kvferry.bench.offload.clients import Client, Course, lmcache_client
+from kvferry.bench.copy import dense_geometry
+from kvferry.bench.offload.clients import LMCACHE, Client, lmcache_client
 from kvferry.bench.offload.compare import Comparison
+from kvferry.bench.offload.contenders import (
+    PEER,
+    PEER_DEFAULT,
+    PEER_SETTINGS,
+    PEER_SYNC,
+    contender_config,
+    pool_bytes,
+)
+from kvferry.bench.offload.course import Course
+from kvferry.bench.offload.hooks import record_hooks
 from kvferry.bench.offload.results import LIMIT, OURS, Results
-from kvferry.bench.offload.rig import PEER, PEER_SETTINGS, Rig, new_prompt, transfer_config
-from kvferry.bench.shapes import needed_bytes, view_layers
+from kvferry.bench.offload.rig import Rig, new_prompt
+from kvferry.bench.shapes import CHUNK_TOKENS, needed_bytes, view_layers
 from kvferry.connectors.messages import Chunk
-from kvferry.connectors.records import Geometry, Group
 from kvferry.worker_side.copier import Copier
-from kvferry.worker_side.tier_channel import staging_bytes
-
-LMCACHE = "LMCache"
-
-
-def pool_bytes(run: Comparison, who: str, num_tokens: int, has_tier: bool) -> int:
-    """Room for the same tokens for everyone. kvferry's size also covers its staging buffers."""
-    chunk_bytes = CHUNK_TOKENS * run.site.shape.token_bytes
-    staging = staging_bytes(chunk_bytes) if has_tier and who == OURS else 0
-    return (num_tokens // CHUNK_TOKENS + 1) * chunk_bytes + staging
-
-
-def record_hooks(results: Results, name: str, who: str, ns: Counter[str], count: int = 1) -> None:
-    results.add(name, "ms", who, ns.total() / count / 1e6)
-    in_scheduler = sum(value for hook, value in ns.items() if hook.startswith("scheduler"))
-    results.add(f"{name}, scheduler half", "ms", who, in_scheduler / count / 1e6)
 
 
 class _Connector:
@@ -94,8 +86,7 @@ class _Bare:
             memory = run.site.kv_memory()
             num_blocks = len(memory) // (n * shape.token_bytes)
             layers = view_layers(memory, shape, num_blocks, run.site.layout)
-            geometry = Geometry({0: Group(n)}, n, n, CHUNK_TOKENS)
-            copier = Copier(geometry, {0: layers}, run.site.device)
+            copier = Copier(dense_geometry(n), {0: layers}, run.site.device)
             self._copier = run.stack.enter_context(closing(copier))
             self._block_ids = list(range(1, num_blocks))
             if run.site.scattered:
@@ -121,22 +112,22 @@ class _Bare:
         if not self._copier:
             return self._course.read(self._client, num_bytes)
         self._site.wipe_kv()
-        copies = [partial(self._copy, num_tokens, to_host) for to_host in (False, True)]
-        return self._course.read(self._client, num_bytes, copies)
+        return self._course.read(self._client, num_bytes, partial(self._copy, num_tokens))
 
 
-def _race(
+def _line_up(
     run: Comparison,
     tier: str,
     places: dict[str, str | None],
     limit: Path | str | None,
     lmcache: Path | int | None,
-) -> None:
-    results, lengths = run.results, (run.short_tokens, run.long_tokens)
+) -> dict[str, _Connector | _Bare]:
+    """Takes the place in which each connector, the limit and LMCache's client keep their bytes."""
     contenders: dict[str, _Connector | _Bare] = {}
+    num_tokens = run.short_tokens + run.long_tokens + CHUNK_TOKENS
     for who, place in places.items():
-        size = pool_bytes(run, who, sum(lengths) + CHUNK_TOKENS, bool(place))
-        contenders[who] = _Connector(run, transfer_config(who, size, place))
+        size = pool_bytes(run.site.shape, who, num_tokens, bool(place))
+        contenders[who] = _Connector(run, contender_config(who, size, place))
     course = Course(run.stack, run.site, needed_bytes(run.site.shape, run.long_tokens))
     limits = course.limits(limit)
     if lmcache and len(run.site.shape.layers) == 1 and run.has_lmcache():
@@ -149,9 +140,12 @@ def _race(
         if isinstance(lmcache, int):
             limits[f"{LIMIT}: 256 KiB values"] = lmcache_client(run.stack, lmcache, 8, 256 << 10)
     elif lmcache and len(run.site.shape.layers) > 1:
-        results.notes.append(f"Left LMCache out of {tier}: its bare client has no windows.")
-    contenders |= {who: _Bare(run, course, client, False) for who, client in limits.items()}
+        run.results.notes.append(f"Left LMCache out of {tier}: its bare client has no windows.")
+    return contenders | {who: _Bare(run, course, client, False) for who, client in limits.items()}
 
+
+def _race(run: Comparison, tier: str, contenders: dict[str, _Connector | _Bare]) -> None:
+    results, lengths = run.results, (run.short_tokens, run.long_tokens)
     for who, contender in results.interleave(contenders.items(), run.num_rounds):
         for n in (*lengths, *[run.short_tokens] * 2) if tier == "cpu" else lengths:
             # A tier keeps the long prompt of the first round, which saves room and time.
@@ -196,7 +190,7 @@ def judge_restores(run: Comparison, tiers: tuple[str, str]) -> None:
 
 
 def cpu(run: Comparison) -> None:
-    _race(run, "cpu", dict.fromkeys((OURS, *PEER_SETTINGS)), None, None)
+    _race(run, "cpu", _line_up(run, "cpu", dict.fromkeys((OURS, *PEER_SETTINGS)), None, None))
     judge_restores(run, ("cpu", "disk"))
     results, name = run.results, f"engine thread: store and reload {run.long_tokens}"
     results.target(f"{name}, share of the peer's", results.ratio(name, OURS, PEER), "<=", 0.5)
@@ -205,15 +199,15 @@ def cpu(run: Comparison) -> None:
 
 
 def disk(run: Comparison) -> None:
-    places: dict[str, str | None] = {OURS: f"{run.new_directory().as_uri()}?size=1TB"}
-    places |= {who: str(run.new_directory()) for who in list(PEER_SETTINGS)[::2]}
-    _race(run, "disk", places, run.new_directory(), run.new_directory())
+    places: dict[str, str | None] = {OURS: run.new_disk_url()}
+    places |= {who: str(run.new_directory()) for who in (PEER_DEFAULT, PEER_SYNC)}
+    _race(run, "disk", _line_up(run, "disk", places, run.new_directory(), run.new_directory()))
     judge_restores(run, ("cpu", "disk"))
 
 
 def redis(run: Comparison) -> None:
     server = run.start_redis()
-    _race(run, "redis", {OURS: server.url}, server.url, server.port)
+    _race(run, "redis", _line_up(run, "redis", {OURS: server.url}, server.url, server.port))
     for n in (run.short_tokens, run.long_tokens):
         if run.results.medians(name := f"redis: restore {n} tokens", LMCACHE):
             gain = run.results.ratio(name, LMCACHE, OURS)

@@ -15,6 +15,10 @@ LIMIT = "limit"
 """Starts the name of a contender that only shows what the hardware can do."""
 
 
+def format_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 @dataclass
 class Figure:
     unit: str

@@ -1,11 +1,8 @@
-"""The offline engine with stopwatches on it, and the configs of the connectors that it times."""
+"""The offline engine with stopwatches on it."""
 
 import gc
-import inspect
 import random
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,71 +10,18 @@ from unittest import mock
 import torch
 from vllm.distributed import parallel_state
 
-from kvferry.bench.nogpu.offloading import MemmoveStream
 from kvferry.bench.offline.engine import OfflineEngine, Result
 from kvferry.bench.offline.setup import VOCABULARY, Setup, engine_config
-from kvferry.bench.offload.results import OURS
+from kvferry.bench.offload.hooks import HookClock
 from kvferry.bench.offload.site import Site
 from kvferry.bench.shapes import Shape
 from kvferry.connectors.vllm import plugin
 
-PEER = "OffloadingConnector"
-PEER_SETTINGS: dict[str, dict[str, object]] = {
-    f"{PEER} default": {},
-    f"{PEER} 256": {"block_size": 256},
-    f"{PEER} 256, sync loads": {"block_size": 256, "sync_load_budget_bytes": 1 << 40},
-}
 _TIMEOUT_S = 600
-
-
-def transfer_config(who: str, cpu_bytes: int, tier: str | None = None) -> dict[str, Any]:
-    """`tier` is a URL for kvferry, and a directory for the peer."""
-    if who == OURS:
-        name, extra = plugin.NAME, {"cpu_size": cpu_bytes, "tiers": [tier] if tier else []}
-    else:
-        name, extra = PEER, {"cpu_bytes_to_use": cpu_bytes} | PEER_SETTINGS[who]
-        if tier:
-            extra["spec_name"] = "TieringOffloadingSpec"
-            extra["secondary_tiers"] = [{"type": "fs", "root_dir": tier}]
-    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
 def new_prompt(num_tokens: int) -> list[int]:
     return random.choices(range(VOCABULARY), k=num_tokens)
-
-
-class HookClock:
-    """CPU time that the engine's thread spends inside a connector, by half and hook."""
-
-    def __init__(self, scheduler_half: object, worker_half: object) -> None:
-        self._ns: Counter[str] = Counter()
-        self._thread: int | None = threading.get_ident()
-        for half, connector in (("scheduler", scheduler_half), ("worker", worker_half)):
-            for name, _ in inspect.getmembers(type(connector), inspect.isfunction):
-                if not name.startswith("_"):
-                    setattr(
-                        connector, name, self._timed(f"{half}.{name}", getattr(connector, name))
-                    )
-
-    def _timed(self, name: str, hook: Callable[..., object]) -> Callable[..., object]:
-        def timed(*args: object, **kwargs: object) -> object:
-            if (thread := self._thread) != threading.get_ident():
-                return hook(*args, **kwargs)
-            self._thread = None  # Hooks call each other.
-            # With a GPU, the peer's copies would not run on this thread.
-            started = time.thread_time_ns() - MemmoveStream.cpu_ns
-            try:
-                return hook(*args, **kwargs)
-            finally:
-                self._ns[name] += time.thread_time_ns() - MemmoveStream.cpu_ns - started
-                self._thread = thread
-
-        return timed
-
-    def take(self) -> Counter[str]:
-        """Nanoseconds since the last call."""
-        taken, self._ns = self._ns, Counter()
-        return taken
 
 
 class _Model:

@@ -11,19 +11,18 @@ from typing import Any
 
 import psutil
 
-from kvferry.bench.copy import CHUNK_TOKENS
 from kvferry.bench.offload.compare import Comparison
-from kvferry.bench.offload.restore import pool_bytes, record_hooks
-from kvferry.bench.offload.results import OURS
-from kvferry.bench.offload.rig import (
+from kvferry.bench.offload.contenders import (
     PEER,
-    PEER_SETTINGS,
-    HookClock,
-    Rig,
-    new_prompt,
-    transfer_config,
+    PEER_256,
+    PEER_DEFAULT,
+    contender_config,
+    pool_bytes,
 )
-from kvferry.bench.shapes import Layers, Shape, needed_bytes
+from kvferry.bench.offload.hooks import HookClock, record_hooks
+from kvferry.bench.offload.results import OURS
+from kvferry.bench.offload.rig import Rig, new_prompt
+from kvferry.bench.shapes import CHUNK_TOKENS, Layers, Shape, needed_bytes
 
 THINNEST = Shape((Layers(2, 1, 8),))
 """So few bytes that only bookkeeping takes time."""
@@ -31,7 +30,7 @@ _DECODE_STEPS = 64
 _FORWARD_S = 0.02
 
 
-def start(
+def start_rig(
     run: Comparison, config: Any, num_tokens: int, shape: Shape | None = None, **args: Any
 ) -> Rig:
     rig = run.stack.enter_context(closing(Rig(run.site, config, num_tokens, shape, **args)))
@@ -39,15 +38,12 @@ def start(
     return rig
 
 
-def decode_lengths(num_requests: int) -> list[int]:
-    """Staggered, so that chunks complete at the rate that they do in a long run."""
-    return [CHUNK_TOKENS + n * CHUNK_TOKENS // num_requests for n in range(num_requests)]
-
-
 def _decode_ns(rig: Rig, clock: HookClock, num_requests: int) -> Counter[str]:
     """Returns the hooks' time in `_DECODE_STEPS` steps in which all requests decode."""
     rig.forget()
-    results = [rig.add(new_prompt(n), 2 * _DECODE_STEPS) for n in decode_lengths(num_requests)]
+    # Staggered, so that chunks complete at the rate that they do in a long run.
+    lengths = [CHUNK_TOKENS + n * CHUNK_TOKENS // num_requests for n in range(num_requests)]
+    results = [rig.add(new_prompt(n), 2 * _DECODE_STEPS) for n in lengths]
     rig.run(lambda: len(results[-1].tokens) >= 8)
     clock.take()
     last = rig.num_steps + _DECODE_STEPS
@@ -65,8 +61,10 @@ def decode(run: Comparison) -> None:
     thin = replace(shape, layers=tuple(replace(k, num_heads=1, num_values=8) for k in shape.layers))
     num_tokens, name = count * 3 * CHUNK_TOKENS, f"engine thread: decode step of {count}"
     rigs = []
-    for who in (OURS, *list(PEER_SETTINGS)[:2]):
-        rig = start(run, transfer_config(who, 2 * num_tokens * thin.token_bytes), num_tokens, thin)
+    for who in (OURS, PEER_DEFAULT, PEER_256):
+        rig = start_rig(
+            run, contender_config(who, 2 * num_tokens * thin.token_bytes), num_tokens, thin
+        )
         rigs.append((who, rig, rig.time_hooks()))
     for who, rig, clock in results.interleave(rigs, run.num_rounds):
         record_hooks(results, name, who, _decode_ns(rig, clock, count), _DECODE_STEPS)
@@ -77,9 +75,9 @@ def decode(run: Comparison) -> None:
 def throughput(run: Comparison) -> None:
     """The prompts need twice the engine's cache, so blocks are reused while stores run."""
     results, name = run.results, "no reuse: throughput"
-    configs = {OURS: transfer_config(OURS, pool_bytes(run, OURS, run.long_tokens, False))}
+    configs = {OURS: contender_config(OURS, pool_bytes(run.site.shape, OURS, run.long_tokens))}
     rigs = {
-        who: start(run, configs.get(who), run.long_tokens, max_num_batched_tokens=1024)
+        who: start_rig(run, configs.get(who), run.long_tokens, max_num_batched_tokens=1024)
         for who in (OURS, "no connector")
     }
     for who, rig in results.interleave(rigs.items(), run.num_rounds):
@@ -127,27 +125,22 @@ def concurrent(run: Comparison) -> None:
     many = [new_prompt(CHUNK_TOKENS + 1) for _ in range(count)]
     single, num_new = new_prompt(long + 1), max(CHUNK_TOKENS, long // 4)
     num_tokens = max(count * (CHUNK_TOKENS + 64) + num_new, long + 2 * CHUNK_TOKENS)
-    pool = pool_bytes(run, OURS, count * CHUNK_TOKENS + long + 3 * num_new, False)
-    configs = {"cpu": transfer_config(OURS, pool)}
-    configs["disk"] = transfer_config(OURS, 0, f"{run.new_directory().as_uri()}?size=1TB")
+    pool = pool_bytes(run.site.shape, OURS, count * CHUNK_TOKENS + long + 3 * num_new)
+    configs = {"cpu": contender_config(OURS, pool)}
+    configs["disk"] = contender_config(OURS, 0, run.new_disk_url())
+    single_gb = needed_bytes(run.site.shape, long) / 1e9
+    many_gb = count * needed_bytes(run.site.shape, CHUNK_TOKENS) / 1e9
     for tier, config in configs.items():
-        rig = start(run, config, num_tokens)
+        rig = start_rig(run, config, num_tokens)
         rig.use_model(True)
         for prompt in (single, *many):
             rig.ask(prompt)
         rate, wait = f"{tier}: load bandwidth", f"{tier}: short load"
         for _ in results.interleave([rig], run.num_rounds):
             [seconds] = _restore_together(rig, [single])
-            results.add(
-                rate, "GB/s", "one request", needed_bytes(run.site.shape, long) / 1e9 / seconds
-            )
+            results.add(rate, "GB/s", "one request", single_gb / seconds)
             seconds = max(_restore_together(rig, many, [new_prompt(num_new)]))
-            results.add(
-                rate,
-                "GB/s",
-                "concurrent",
-                count * needed_bytes(run.site.shape, CHUNK_TOKENS) / 1e9 / seconds,
-            )
+            results.add(rate, "GB/s", "concurrent", many_gb / seconds)
             results.add(wait, "ms", "alone", 1e3 * _restore_together(rig, many[:1])[0])
             slow, quick = _restore_together(rig, [single, many[0]])
             results.add(wait, "ms", "behind a long one", 1e3 * quick)
@@ -164,8 +157,8 @@ def scaling(run: Comparison) -> None:
     num_tokens = max(long, 2 * run.num_requests * 3 * CHUNK_TOKENS)
     rigs = {}
     for who, size in (("1x", max(cached, 2 * long)), ("10x", 10 * max(cached, 2 * long))):
-        config = transfer_config(OURS, size * THINNEST.token_bytes)
-        rig = start(run, config, num_tokens, THINNEST, max_num_seqs=2 * run.num_requests)
+        config = contender_config(OURS, size * THINNEST.token_bytes)
+        rig = start_rig(run, config, num_tokens, THINNEST, max_num_seqs=2 * run.num_requests)
         for _ in range(size // long):
             rig.ask(new_prompt(long))
         rigs[who] = rig, rig.time_hooks()

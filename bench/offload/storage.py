@@ -4,13 +4,16 @@ import random
 import time
 from contextlib import closing
 
-from kvferry.bench.copy import CHUNK_TOKENS
-from kvferry.bench.offload.clients import Course, lmcache_client, tier_client
+from kvferry.bench.offload.clients import LMCACHE, lmcache_client, tier_client
 from kvferry.bench.offload.compare import Comparison
-from kvferry.bench.offload.restore import LMCACHE
+from kvferry.bench.offload.contenders import (
+    contender_config,
+)
+from kvferry.bench.offload.course import Course
 from kvferry.bench.offload.results import OURS
-from kvferry.bench.offload.rig import new_prompt, transfer_config
-from kvferry.bench.offload.serving import THINNEST, start
+from kvferry.bench.offload.rig import new_prompt
+from kvferry.bench.offload.serving import THINNEST, start_rig
+from kvferry.bench.shapes import CHUNK_TOKENS
 from kvferry.tiers.disk.catalog import Catalog
 from kvferry.tiers.disk.files import Files
 from kvferry.tiers.disk.location import locate
@@ -54,8 +57,8 @@ def _catalog_only(url: TierUrl, keys: list[str]) -> None:
 def lookup(run: Comparison) -> None:
     results, rng, count = run.results, random.Random(0), _LOOKUP_TOKENS // CHUNK_TOKENS
     name = f"lookup of {_LOOKUP_TOKENS} tokens"
-    config = transfer_config(OURS, 2 * _LOOKUP_TOKENS * THINNEST.token_bytes)
-    rig, prompt = start(run, config, _LOOKUP_TOKENS, THINNEST), new_prompt(_LOOKUP_TOKENS + 1)
+    config = contender_config(OURS, 2 * _LOOKUP_TOKENS * THINNEST.token_bytes)
+    rig, prompt = start_rig(run, config, _LOOKUP_TOKENS, THINNEST), new_prompt(_LOOKUP_TOKENS + 1)
     clock = rig.time_hooks()
     rig.ask(prompt)
     for _ in results.interleave([rig], 4 * run.num_rounds):
@@ -67,7 +70,7 @@ def lookup(run: Comparison) -> None:
         results.add(name, "ms", "cpu", lookup_ns / 1e6)
 
     keys = [f"{0:016}-{rng.getrandbits(128):032x}" for _ in range(run.num_disk_chunks)]
-    _catalog_only(url := TierUrl.parse(f"{run.new_directory().as_uri()}?size=1TB"), keys)
+    _catalog_only(url := TierUrl.parse(run.new_disk_url()), keys)
     disk = run.stack.enter_context(closing(url.open()))
     redis = run.stack.enter_context(closing(TierUrl.parse(run.start_redis().url).open()))
     redis.write(keys[:count], [[memoryview(rng.randbytes(ALIGNMENT))]] * count)

@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from kvferry.bench.copy import CHUNK_TOKENS
-from kvferry.bench.offload.clients import Course
+from kvferry.bench.offload.confine import confine
+from kvferry.bench.offload.contenders import (
+    contender_config,
+)
+from kvferry.bench.offload.course import Course
 from kvferry.bench.offload.results import OURS
-from kvferry.bench.offload.rig import Rig, new_prompt, transfer_config
+from kvferry.bench.offload.rig import Rig, new_prompt
 from kvferry.bench.offload.site import Site
 from kvferry.bench.offload.workloads import Turn
-from kvferry.bench.shapes import needed_bytes
+from kvferry.bench.shapes import CHUNK_TOKENS, needed_bytes
 from kvferry.connectors.config import Config
 from kvferry.connectors.sizing import DEFAULT_SHARE, Host
 from kvferry.connectors.vllm.plugin import NAME
@@ -63,23 +66,30 @@ class Row:
         }
 
 
-def _passes(site: Site, given: Mapping[str, Any]) -> tuple[list[tuple[str, Any, Any]], int]:
-    """Returns each pass's name, config and place for the limit, and the size of the CPU pool."""
+class _Pass(NamedTuple):
+    name: str
+    config: Mapping[str, Any]
+    limit_place: Path | str | None
+    """A directory, a tier's URL, or None for CPU memory."""
+
+
+def _passes(site: Site, given: Mapping[str, Any]) -> tuple[list[_Pass], int]:
+    """Also returns the size of the CPU pool."""
     if given["kv_connector"] != NAME:
         pool_bytes = int(given.get(_EXTRA, {}).get("cpu_bytes_to_use", 0))
-        return [(given["kv_connector"], site.confine(given), None)], pool_bytes
+        return [_Pass(given["kv_connector"], confine(site, given), None)], pool_bytes
     config = Config.from_extra_config(given.get(_EXTRA, {}))
     size = config.cpu_size
     if size is None:
         size = int(DEFAULT_SHARE * Host.inspect().container_bytes)
 
-    def one(name: str, **changes: object) -> tuple[str, Any, Any]:
-        extra = site.confine(config.model_dump() | changes)
+    def one(name: str, **changes: object) -> _Pass:
+        extra = confine(site, config.model_dump() | changes)
         place: Path | str | None = None
         if extra["cpu_size"] == 0:
             url = TierUrl.parse(place := extra["tiers"][0])
             place = Path(url.path) if url.scheme == "file" else place
-        return name, {**given, _EXTRA: extra}, place
+        return _Pass(name, {**given, _EXTRA: extra}, place)
 
     passes = [one("cpu", tiers=[])] if size else []
     schemes = [url.scheme for url in config.urls]
@@ -97,7 +107,7 @@ def survey(
     progress: Callable[[Sequence[Turn], str], Iterable[Turn]],
 ) -> list[Row]:
     if config is None:
-        config = transfer_config(OURS, 2 << 30, site.directory.as_uri())
+        config = contender_config(OURS, 2 << 30, site.directory.as_uri())
     if (
         not isinstance(config, dict)
         or not config.get("kv_connector")

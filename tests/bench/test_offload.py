@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 
 from kvferry.bench.copy import WrongBytes
 from kvferry.bench.offline.model import WrongKV
-from kvferry.bench.offload import clients, matmul, plot
+from kvferry.bench.offload import matmul, plot
 from kvferry.bench.offload.compare import DEFAULT_SECTIONS, Comparison
+from kvferry.bench.offload.course import Course
 from kvferry.bench.offload.results import Results
 from kvferry.bench.offload.site import Site
 from kvferry.bench.shapes import PRESETS, Layers, Shape, find_shape
@@ -123,7 +124,7 @@ def test_a_load_that_moves_nothing_is_caught(bench, comparison, monkeypatch):
 
 def test_a_client_that_reads_nothing_is_caught(comparison):
     with comparison.stack as stack:
-        course = clients.Course(stack, comparison.site, 8192)
+        course = Course(stack, comparison.site, 8192)
         client = next(iter(course.limits(None).values()))
         course.write(client, 8192)
         course.read(client, 8192)
@@ -188,6 +189,9 @@ def test_shapes_come_from_hugging_face_configs(tmp_path):
     )
     with pytest.raises(ValueError, match="linear_attention"):
         shape(model_type="qwen3_next")
+    for hybrid in ("kimi_linear", "mamba2"):
+        with pytest.raises(ValueError, match="no shape here"):
+            shape(model_type=hybrid)
     with pytest.raises(ValueError, match="Choose from 8b"):
         find_shape("9b")
 

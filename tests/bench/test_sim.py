@@ -121,7 +121,8 @@ def test_token_bytes(tmp_path, config, expected):
     assert token_bytes(str(path)) == expected
 
 
-def test_recurrent_layers_are_not_guessed_at(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"mamba_d_state": 16}))
+@pytest.mark.parametrize("setting", ["mamba_d_state", "lru_width", "conv_L_cache"])
+def test_recurrent_layers_are_not_guessed_at(tmp_path, setting):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {setting: 16}))
     with pytest.raises(ValueError, match="--token-size"):
         token_bytes(str(tmp_path))

@@ -1,0 +1,35 @@
+"""The connectors that are compared, and their configs."""
+
+from typing import Any
+
+from kvferry.bench.offload.results import OURS
+from kvferry.bench.shapes import CHUNK_TOKENS, Shape
+from kvferry.connectors.vllm import plugin
+from kvferry.worker_side.tier_channel import staging_bytes
+
+PEER = "OffloadingConnector"
+PEER_DEFAULT, PEER_256, PEER_SYNC = f"{PEER} default", f"{PEER} 256", f"{PEER} 256, sync loads"
+PEER_SETTINGS: dict[str, dict[str, object]] = {
+    PEER_DEFAULT: {},
+    PEER_256: {"block_size": 256},
+    PEER_SYNC: {"block_size": 256, "sync_load_budget_bytes": 1 << 40},
+}
+
+
+def contender_config(who: str, cpu_bytes: int, tier: str | None = None) -> dict[str, Any]:
+    """`tier` is a URL for kvferry, and a directory for the peer."""
+    if who == OURS:
+        name, extra = plugin.NAME, {"cpu_size": cpu_bytes, "tiers": [tier] if tier else []}
+    else:
+        name, extra = PEER, {"cpu_bytes_to_use": cpu_bytes} | PEER_SETTINGS[who]
+        if tier:
+            extra["spec_name"] = "TieringOffloadingSpec"
+            extra["secondary_tiers"] = [{"type": "fs", "root_dir": tier}]
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def pool_bytes(shape: Shape, who: str, num_tokens: int, has_tier: bool = False) -> int:
+    """Room for the same tokens for everyone. kvferry's size also covers its staging buffers."""
+    chunk_bytes = CHUNK_TOKENS * shape.token_bytes
+    staging = staging_bytes(chunk_bytes) if has_tier and who == OURS else 0
+    return (num_tokens // CHUNK_TOKENS + 1) * chunk_bytes + staging

@@ -1,0 +1,126 @@
+"""vLLM's real engine core with attention skipped. It steps as a server does."""
+
+import gc
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+import xxhash
+from vllm import SamplingParams
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import UniProcExecutor
+from vllm.v1.request import Request
+
+from kvferry.bench.copy import WrongBytes
+from kvferry.bench.nogpu.attention import Batch, TorchAttention
+from kvferry.bench.offline.engine import IDLE_SLEEP_S
+from kvferry.bench.offload.hooks import HookClock
+
+_TIMEOUT_S = 120
+DECODE_STEPS = 6
+"""Few, since a large batch is slow without a GPU."""
+
+
+class _Engine:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._layers: dict[int, tuple[torch.Tensor, Batch]] = {}
+        self._digests: dict[int, int] = {}
+        self._ids = count()
+        mock.patch.object(TorchAttention, "forward", self._skip_attention).start()
+        config = EngineArgs(**arguments).create_engine_config()
+        self._core = EngineCore(config, UniProcExecutor, collect_stats=True)
+        self._clock = HookClock(self._core.scheduler.get_kv_connector(), get_kv_transfer_group())
+        gc.freeze()
+
+    def _skip_attention(
+        self,
+        layer: object,
+        q: object,
+        k: object,
+        v: object,
+        kv: torch.Tensor,
+        batch: Batch | None,
+        output: torch.Tensor,
+        **_: object,
+    ) -> torch.Tensor:
+        if batch:
+            self._layers[id(layer)] = kv, batch
+        return output.zero_()
+
+    def _add(self, prompt: Sequence[int], max_tokens: int) -> Request:
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
+        hasher = self._core.request_block_hasher
+        request = Request(str(next(self._ids)), list(prompt), params, None, block_hasher=hasher)
+        self._arrival = time.perf_counter()
+        self._core.add_request(request)
+        return request
+
+    def _run(self, until: Callable[[], object] | None = None) -> None:
+        deadline = time.monotonic() + _TIMEOUT_S
+        while not until() if until else self._core.scheduler.has_requests():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The engine is still busy after {_TIMEOUT_S} s.")
+            _, ran_model = self._core.step_fn()
+            self._core.post_step(ran_model)
+            if not ran_model:
+                time.sleep(IDLE_SLEEP_S)
+
+    def _ask(self, prompt: Sequence[int]) -> float:
+        time.sleep(0.02)  # Lets torch's threads leave the cores.
+        request = self._add(prompt, 1)
+        self._run(request.is_finished)
+        seconds = time.perf_counter() - self._arrival
+        self._run()
+        return seconds
+
+    def serve(self, prompt: list[int]) -> tuple[float, int, Counter[str]]:
+        """Returns the time over a resident prompt's, the bytes read from disk, and hook time."""
+        self._core.reset_prefix_cache()
+        for kv, _ in self._layers.values():
+            kv.fill_(1)
+        self._clock.take()
+        read_bytes = psutil.Process().io_counters().read_bytes
+        seconds = self._ask(prompt)
+        read_bytes, hook_ns = (
+            psutil.Process().io_counters().read_bytes - read_bytes,
+            self._clock.take(),
+        )
+        digest = xxhash.xxh3_64()
+        for kv, batch in self._layers.values():
+            block_ids = batch.block_table[0][: (len(prompt) - 1) // kv.size(2)].long()
+            for part in block_ids.split(64):
+                digest.update(kv[part].contiguous().view(torch.uint8).numpy().data)
+        if self._digests.setdefault(hash(tuple(prompt)), digest.intdigest()) != digest.intdigest():
+            raise WrongBytes("Restored KV differs from what was computed.")
+        return seconds - min(self._ask(prompt) for _ in range(2)), read_bytes, hook_ns
+
+    def decode(self, prompts: list[list[int]]) -> Counter[str]:
+        requests = [self._add(prompt, DECODE_STEPS + 3) for prompt in prompts]
+        self._run(lambda: requests[-1].num_output_tokens >= 2)
+        self._clock.take()
+        self._run(lambda: requests[-1].num_output_tokens >= 2 + DECODE_STEPS)
+        taken = self._clock.take()
+        self._run()
+        return taken
+
+    def close(self) -> None:
+        self._core.shutdown()
+
+
+@cache
+def _engine(arguments: str) -> _Engine:
+    return _Engine(json.loads(arguments))
+
+
+def call_engine(arguments: str, method: str, *args: object) -> Any:
+    """Calls a method of this process's engine, which starts at the first call."""
+    return getattr(_engine(arguments), method)(*args)

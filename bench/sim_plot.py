@@ -1,0 +1,34 @@
+"""Draws hit ratio against capacity, a line for each policy."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from kvferry.tiers.settings import format_size
+
+
+def plot_hit_ratios(
+    path: Path,
+    title: str,
+    capacities: Sequence[int],
+    ratios: Mapping[str, Sequence[float]],
+    token_bytes: int | None,
+) -> None:
+    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, values in ratios.items():
+        axes.plot(capacities, values, "o--" if name == "optimum" else "o-", label=name)
+    labels = [
+        EngFormatter(sep="")(tokens)
+        + (f"\n{format_size(tokens * token_bytes)}" if token_bytes else "")
+        for tokens in capacities
+    ]
+    axes.set(xscale="log", xlabel="Capacity in tokens", ylabel="Hit ratio", ylim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.set_xticks(capacities, labels)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
