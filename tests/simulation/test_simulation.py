@@ -14,6 +14,7 @@ from kvferry.worker_side import tier_channel
 from kvferry.worker_side.outbox import Outbox
 from support.simulation import simulate
 from support.stream_double import LazyStream
+from support.virtual_threads import Stuck
 
 pytestmark = pytest.mark.slow
 NUM_REQUESTS = 150
@@ -31,6 +32,11 @@ def test_no_seed_gives_wrong_kv_a_stuck_request_or_a_leak(model):
     assert all(counts[name] for name in (*happened, *aborts, "reset", "sleep", "new weights")), (
         counts
     )
+
+
+def test_a_seed_repeats_itself(model):
+    for seed in (0, 7, 11):
+        assert simulate(seed, NUM_REQUESTS, model) == simulate(seed, NUM_REQUESTS, model)
 
 
 def nothing(original):
@@ -84,7 +90,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(model, monkeypatch, fault):
     for owner, name, spoil in FAULTS[fault]:
         monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    with pytest.raises((AssertionError, KeyError)) as caught:  # noqa: PT012
+    with pytest.raises((AssertionError, KeyError, Stuck)) as caught:  # noqa: PT012
         for seed in range(200):
             simulate(seed, NUM_REQUESTS, model)
     assert caught.value.__notes__[0].startswith("seed ")

@@ -1,7 +1,7 @@
 """A seeded fault simulation: vLLM's real scheduler, both production halves, and real bytes.
 
-The seed fixes the engines, the traffic and every planted fault. kvferry's own threads run free,
-so their interleaving differs from run to run. Run `python -m support.simulation` from tests/.
+The seed fixes the engines, the traffic, every planted fault, the clock, and the order in which
+kvferry's threads run. Run `python -m support.simulation` from tests/.
 """
 
 import gc
@@ -10,11 +10,12 @@ import math
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
 from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,14 +24,19 @@ from unittest import mock
 import torch
 import typer
 
+from kvferry.bench.offline import engine as engine_loop
 from kvferry.bench.shapes import LAYOUTS, Layers, Shape
 from kvferry.connectors.messages import Receipts
+from kvferry.connectors.vllm import stats, wiring
+from kvferry.scheduler_side.scheduler import Scheduler
 from kvferry.tiers import directory
 from kvferry.tiers.interface import Tier
 from kvferry.tiers.url import TierUrl
-from kvferry.worker_side import lane, transfers
+from kvferry.worker_side import lane, shared_pool, transfers
 from kvferry.worker_side.tier_channel import staging_bytes
+from support import stream_double
 from support.offline import Engine, kvferry
+from support.virtual_threads import Stuck, virtual_threads
 
 FULL = Layers(1, 2, 8)
 SHAPES = [
@@ -41,19 +47,26 @@ SHAPES = [
     Shape((Layers(2, 1, 16),), replicated=True),
 ]
 MAX_TOKENS = 256
+# The shared pool's thread only hands out a descriptor at start-up, over a real socket.
+THREADED = [directory, stats, engine_loop, stream_double] + [
+    module
+    for name, module in sys.modules.items()
+    if name.startswith("kvferry.worker_side.") and module is not shared_pool
+]
 
 
 class FaultyTier(Tier):
     """Keeps values in a dictionary, and loses, damages, delays and refuses them at random."""
 
-    def __init__(self, values, generator, rate):
-        self._values, self._random, self._rate = values, generator, rate
+    def __init__(self, values, generator, rate, world):
+        self._values, self._random, self._rate, self._world = values, generator, rate, world
 
     def _misbehave(self):
+        self._world.sleep(self._random.random() * 0.001)
         if self._random.random() < self._rate:
             if self._random.random() < 0.5:
                 raise ConnectionError("planted")
-            time.sleep(self._random.choice([0.002, 0.01, 0.08]))
+            self._world.sleep(self._random.choice([0.002, 0.01, 0.08]))
 
     def contains(self, keys):
         self._misbehave()
@@ -124,13 +137,19 @@ class LateMail:
 class Simulation:
     def __init__(self, seed, stack, model_directory):
         self.random = generator = random.Random(seed)
+        self.world = world = stack.enter_context(virtual_threads(seed, THREADED))
         self.counts = Counter()
         self.fault_rate = generator.choice([0, 0.01, 0.05])
+        # Long answers take more steps, but only they lead to preemptions.
+        self.answer_lengths = [1, 2, 20, 30] if generator.random() < 0.15 else [1, 1, 1, 2, 2, 3, 9]
         stores = [{} for _ in range(generator.choice([0, 1, 1, 2]))]
 
         def open_tier(url):
-            return FaultyTier(stores[int(url.path[1:])], random.Random(seed), self.fault_rate)
+            faults = random.Random(generator.random())
+            return FaultyTier(stores[int(url.path[1:])], faults, self.fault_rate, world)
 
+        on_this_clock = partial(Scheduler, clock=world.monotonic)
+        stack.enter_context(mock.patch.object(wiring, "Scheduler", on_this_clock))
         stack.enter_context(mock.patch.object(TierUrl, "open", open_tier))
         stack.enter_context(mock.patch.object(transfers, "PIN_TIMEOUT_S", 0.03))
         stack.enter_context(mock.patch.object(transfers, "WRITE_TIMEOUT_S", 0.05))
@@ -140,15 +159,21 @@ class Simulation:
         self.description = f"seed {seed}: {config['kv_connector_extra_config']} {options}"
         self.engines, self.mail = [], []
         for _ in range(2 if stores and generator.random() < 0.5 else 1):
-            engine = Engine(model_directory, config, **options)
-            self.engines.append(stack.enter_context(closing(engine)))
-            stack.callback(self._unstall, engine)
+            engine = Engine(model_directory, config, max_delay_s=0.001, **options)
+            self.engines.append(engine)
+            stack.callback(self._close, engine)
             self.mail += [LateMail(r.connector.worker, generator) for r in engine.runners]
         for engine in self.engines:
             scheduler = engine.scheduler
             scheduler._preempt_request = self._counted("preemptions", scheduler._preempt_request)
         self.history = deque([[]], maxlen=12)
         self.live = []
+
+    @staticmethod
+    def _close(engine):
+        """After a failure, whatever else goes wrong must not hide it."""
+        with suppress(BaseException):
+            engine.close()
 
     def _counted(self, name, function):
         def counted(*args, **kwargs):
@@ -199,7 +224,7 @@ class Simulation:
         tokens = (kept + generator.choices(range(1000), k=generator.randint(1, 60)))[:220]
         is_handed_over = len(self.engines) > 1 and generator.random() < 0.4
         engine = self.engines[0] if is_handed_over else generator.choice(self.engines)
-        max_tokens = 1 if is_handed_over else generator.choice([1, 1, 1, 2, 2, 3, 3, 20])
+        max_tokens = 1 if is_handed_over else generator.choice(self.answer_lengths)
         params = {"do_remote_decode": True} if is_handed_over else None
         self._add(engine, tokens, max_tokens, params)
 
@@ -254,9 +279,12 @@ class Simulation:
     def _disturb(self, engine):
         generator, device = self.random, self.random.choice(engine.devices)
         if self.live and generator.random() < 0.1:
-            owner, result, *_ = generator.choice(self.live)
-            self.counts[f"abort {self._status(owner, result)}"] += 1
+            # Each state is as likely as the next, however briefly requests are in it.
+            by_status = {self._status(*entry[:2]): entry for entry in self.live}
+            status, (owner, result, tokens, _) = generator.choice(list(by_status.items()))
+            self.counts[f"abort {status}"] += 1
             owner.abort(result)
+            self.history += [tokens] * 2  # Its client may well try again.
         if generator.random() < self.fault_rate:
             device.num_faults = 1
         if generator.random() < 0.05:
@@ -272,25 +300,26 @@ class Simulation:
         return request.status.name if request else "FINISHED"
 
     def run(self, num_requests):
-        deadline = time.monotonic() + 20 + num_requests / 20
+        self.world.deadline = self.world.now + 20 + num_requests / 20
         while self.counts["requests"] < num_requests or self.live:
-            assert time.monotonic() < deadline, "requests are stuck"
             if self.counts["requests"] < num_requests and len(self.live) < 16:
                 for _ in range(self.random.randint(0, 4)):
                     self._arrive()
-            ran_model = False
             for engine in self.engines:
                 self._disturb(engine)
-                ran_model |= engine.step()
-            if not ran_model:
-                time.sleep(0.0002)
+                engine.step()
+            self.world.sleep(self.random.random() * 0.004)
             self._collect()
         for engine in self.engines:
             self._unstall(engine)
             engine.assert_idle()
             self.counts["failed load tokens"] += engine.total("failed_load_tokens")
             self.counts["tier faults"] += engine.total("failures")
+            self.counts["steps"] += engine.num_steps
+            engine.close()
         assert not any(mail.loading for mail in self.mail)
+        self.world.sleep(0.1)
+        assert all(thread.dead for thread in self.world.threads)
 
 
 def simulate(seed, num_requests, model_directory):
@@ -299,7 +328,7 @@ def simulate(seed, num_requests, model_directory):
         simulation = Simulation(seed, stack, model_directory)
         try:
             simulation.run(num_requests)
-        except Exception as error:
+        except (Exception, Stuck) as error:
             error.add_note(simulation.description)
             raise
         return simulation.counts
