@@ -35,6 +35,8 @@ class Index:
         self._free_slots: list[int] = []
         self.num_slots = 0
         self.num_evictions = 0
+        self.epoch = 0
+        """How often the workers have been cleared, as far as they have said."""
         self.get = self._entries.get
 
     def add_slots(self, num_slots: int) -> None:

@@ -1,6 +1,7 @@
 """Finds a request's hit in CPU memory and the tiers, and decides whether to wait for a longer one.
 
-Every wait ends at a deadline on this process's own clock.
+It waits for a hand-off's chunks, for lookups and stores that could lengthen the hit, and briefly
+for a nearer tier. Every wait ends at a deadline on this process's own clock.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,15 @@ from kvferry.scheduler_side.prompt import Prompt
 from kvferry.scheduler_side.tracked import Tracked
 
 _NEARER_S = 0.05
+"""How long a nearer tier is waited for, although a farther one has the chunks."""
 _REPEAT_S = 0.005
 """Between the lookups of a request that waits for a hand-off."""
+
+
+def _is_overtaken(tracked: Tracked, held: Held) -> bool:
+    """Whether a tier has answered ahead of a nearer one."""
+    answers = tracked.lookup.answers() if tracked.lookup else {}
+    return any(tier not in answers for tier in held if tier < max(answers, default=0))
 
 
 class Matcher:
@@ -59,9 +67,10 @@ class Matcher:
     def match(self, tracked: Tracked, start: int, is_storing: bool) -> int | None:
         """Returns the token at which the hit ends, or None if waiting may give a longer one."""
         now = self._clock()
-        if tracked.match_deadline is None:
-            tracked.match_deadline = now + self._timeout_s
-        may_wait = now < tracked.match_deadline
+        if tracked.first_match is None:
+            tracked.first_match = now
+        waited_s = now - tracked.first_match
+        may_wait = waited_s < self._timeout_s
         if not (prompt := self.prompt(tracked)):
             unknown = not self.shards or not tracked.request.scope.done()
             return None if unknown and may_wait else start
@@ -73,38 +82,33 @@ class Matcher:
         patience_s = self._costs.patience_s(tracked.request.tokens.num_tokens - start)
         answered = not tracked.lookup or tracked.lookup.done(patience_s)
         held = self.held(tracked)
+        hit = self._longest_hit(prompt, start, held)
 
         def is_coming(key: bytes) -> bool:
             in_a_tier = any(key in keys for keys in held.values())
             return not answered or in_a_tier or self._index.get(key) is not None
 
-        hit = self._longest_hit(prompt, start, held)
         if held and hit < tracked.request.handoff_tokens and now < tracked.handoff_deadline:
-            if answered and not tracked.next_lookup and now >= tracked.next_lookup_time:
-                tracked.next_lookup = self.start_lookup(tracked)
-                tracked.next_lookup_time = now + _REPEAT_S
+            if answered:
+                self._repeat_lookup(tracked, now)
             return None
         in_doubt = may_wait and (is_storing or not answered)
         if in_doubt and prompt.longest_hit(start, is_coming) > hit:
             return None
-        # A farther tier may have answered first. The nearer one gets a moment more.
-        if (
-            not answered
-            and tracked.lookup
-            and now < tracked.match_deadline - self._timeout_s + _NEARER_S
-        ):
-            answers = tracked.lookup.answers()
-            is_overtaken = any(
-                tier not in answers for tier in held if tier < max(answers, default=0)
-            )
-            if is_overtaken and hit > self._longest_hit(prompt, start, {}):
-                return None
+        is_overtaken = not answered and waited_s < _NEARER_S and _is_overtaken(tracked, held)
+        if is_overtaken and hit > self._longest_hit(prompt, start, {}):
+            return None
         # A decode engine exists to be spared prefills, however slow the hand-off.
         is_handed_over = tracked.request.handoff_wait_s is not None
         tracked.skipped = {}
         for tier in () if is_handed_over else held:
             hit = self._skip_if_slow(tracked, prompt, range(start, hit), tier)
         return hit
+
+    def _repeat_lookup(self, tracked: Tracked, now: float) -> None:
+        if not tracked.next_lookup and now >= tracked.next_lookup_time:
+            tracked.next_lookup = self.start_lookup(tracked)
+            tracked.next_lookup_time = now + _REPEAT_S
 
     def _is_pooled(self, key: bytes) -> bool:
         entry = self._index.get(key)

@@ -19,7 +19,7 @@ class Tracked:
     next_lookup: Lookup | None = None
     """A repeat of the lookup, whose answers replace the old ones once they are all in."""
     next_lookup_time: float = 0.0
-    match_deadline: float | None = None
+    first_match: float | None = None
     num_local_tokens: int = 0
     num_loaded_tokens: int = 0
     skipped: dict[int, tuple[int, list[Chunk]]] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from kvferry.scheduler_side.index import Index
 from kvferry.scheduler_side.ledger import Ledger
 from kvferry.scheduler_side.prompt import Prompt
 from kvferry.scheduler_side.scheduler import Scheduler
+from kvferry.scheduler_side.storer import Storer
 from kvferry.worker_side import tier_channel
 from kvferry.worker_side.outbox import Outbox
 from support.simulation import simulate
@@ -79,7 +80,7 @@ FAULTS = {
     "a load is reported twice": [(Outbox, "take_receipts", report_loads_twice)],
     "chunks are not verified": [(tier_channel, "restore", nothing)],
     "new weights keep the old chunks": [(Scheduler, "reset", nothing)],
-    "an aborted load's blocks are stored": [(Scheduler, "_storable", trust_any_request)],
+    "an aborted load's blocks are stored": [(Storer, "storable", trust_any_request)],
     "groups share keys": [(Prompt, "key", lambda f: lambda self, group_id, end: f(self, 0, end))],
     "slots are never unpinned": [(Index, "unpin", nothing)],
     "an abort is not told to the ledger": [(Ledger, "abort_receive", nothing)],

@@ -1,0 +1,136 @@
+"""Decides when each running request's chunks are stored, and opens their sends.
+
+A request is stored only up to the tokens that it has computed or loaded successfully. One that was
+running at a reset stores nothing until it starts over. Between chunks, it is not looked at.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from kvferry.connectors.messages import FileStamp, Store
+from kvferry.connectors.records import Boundary, Geometry, Step
+from kvferry.scheduler_side.index import Index
+from kvferry.scheduler_side.ledger import Ledger, Transfer
+from kvferry.scheduler_side.matcher import Matcher
+from kvferry.scheduler_side.planner import Candidate, Planner
+from kvferry.scheduler_side.policy import Visit
+from kvferry.scheduler_side.prompt import Prompt
+from kvferry.scheduler_side.tracked import Tracked
+from kvferry.scheduler_side.visits import Visits
+
+_DECODE_BATCH_STEPS = 16
+
+
+class Storer:
+    def __init__(
+        self,
+        geometry: Geometry,
+        index: Index,
+        ledger: Ledger,
+        planner: Planner,
+        matcher: Matcher,
+        visits: Visits,
+        writes_tiers: bool,
+    ) -> None:
+        self._index, self._ledger, self._planner = index, ledger, planner
+        self._matcher, self._visits, self._writes_tiers = matcher, visits, writes_tiers
+        self._positional_groups = [g for g, group in geometry.groups.items() if not group.recurrent]
+        # Stores that start together cost far less each. A window's blocks cannot wait, though.
+        has_window = any(g.window_tokens and not g.recurrent for g in geometry.groups.values())
+        self._decode_batch_steps = 1 if has_window else _DECODE_BATCH_STEPS
+        self._step = self._confirmed_step = 0
+        self._checks: dict[int, list[Tracked]] = defaultdict(list)
+        self._decoded: list[tuple[Tracked, Transfer]] = []
+        self._stores: list[Store] = []
+
+    def plan(self, step: Step, started: Sequence[Tracked]) -> None:
+        """Stores the chunks that the step completes."""
+        self._step += 1
+        if step.unconfirmed_steps:
+            self._confirmed_step = self._step + step.unconfirmed_steps
+        for tracked in started:
+            self.drop(tracked)  # A streaming session starts once for each turn.
+            tracked.offered_tokens = tracked.due_tokens = 0
+            tracked.confirmed_step = self._confirmed_step
+            self._check_at(tracked, self._step)
+        for tracked in self._checks.pop(self._step, ()):
+            self._check(tracked, step)
+        if self._decoded:
+            # A store costs the engine's thread the same for one chunk as for ten.
+            parts, self._decoded = self._decoded, []
+            chunks = [chunk for _, part in parts for chunk in part.chunks]
+            entries = [entry for _, part in parts for entry in part.entries]
+            self._send(Transfer(chunks, entries), [tracked for tracked, _ in parts], ())
+
+    def take_stores(self) -> list[Store]:
+        stores, self._stores = self._stores, []
+        return stores
+
+    def drop(self, tracked: Tracked) -> None:
+        """The request is no longer looked at."""
+        if tracked in (waiting := self._checks.get(tracked.check_step, [])):
+            waiting.remove(tracked)
+
+    def _check_at(self, tracked: Tracked, step: int) -> None:
+        tracked.check_step = step
+        self._checks[step].append(tracked)
+
+    def _check(self, tracked: Tracked, step: Step) -> None:
+        """Stores what the step completes, and looks again when more could be complete."""
+        request_id, num_steps = tracked.request.request_id, 1
+        if num_scheduled := step.scheduled_tokens.get(request_id):
+            num_tokens = step.computed_tokens(request_id) + num_scheduled
+            if num_tokens >= tracked.due_tokens:
+                is_small = num_scheduled <= step.max_decode_tokens and tracked.offered_tokens > 0
+                self.store(tracked, tracked.offered_tokens, num_tokens, may_share=is_small)
+            if num_tokens >= tracked.request.tokens.num_tokens:  # It is decoding.
+                num_steps = max(1, (tracked.due_tokens - num_tokens) // step.max_decode_tokens)
+                num_steps += -(self._step + num_steps) % self._decode_batch_steps
+        self._check_at(tracked, self._step + num_steps)
+
+    def storable(self, tracked: Tracked) -> Prompt | None:
+        trusted = tracked.running and not tracked.stale and self._step >= tracked.confirmed_step
+        return self._matcher.prompt(tracked) if trusted and tracked.request.may_store else None
+
+    def store(
+        self,
+        tracked: Tracked,
+        start: int,
+        stop: int,
+        boundaries: Sequence[Boundary] = (),
+        visit: Visit | None = None,
+        may_share: bool = False,
+    ) -> None:
+        """Stores the chunks that end above `start` and at most at `stop`, and the boundaries."""
+        if not (prompt := self.storable(tracked)):
+            return
+        visit = visit or self._visits.begin(tracked.request.request_id, prompt)
+        # Tokens beyond the hashed ones are drafts or placeholders, and `ends` leaves them out.
+        ends = prompt.ends(start, stop)
+        places = [(g, end, None) for end in ends for g in self._positional_groups]
+        states = [(g, end, b) for g, b, end in boundaries if end in prompt.ends(end - 1, end)]
+        held = self._matcher.held(tracked) if self._writes_tiers else {}
+        candidates = []
+        for group_id, end, block_id in (*places, *states):
+            key, tiers = prompt.key(group_id, end), []
+            is_new = end > tracked.offered_tokens or block_id is not None
+            if held and is_new and key not in self._ledger.keys_being_written:
+                tiers = [tier for tier, keys in held.items() if key not in keys]
+            rank = self._visits.rank(visit, end)
+            candidates.append(Candidate(key, group_id, end, block_id, tiers, rank))
+        tracked.offered_tokens = ends[-1] if ends else tracked.offered_tokens
+        tracked.due_tokens = prompt.next_end(tracked.offered_tokens)
+        transfer = self._planner.store(tracked.request, candidates)
+        if transfer.chunks and may_share and not prompt.files:
+            self._ledger.keys_being_written.update(c.key for c in transfer.chunks if c.tiers)
+            self._decoded.append((tracked, transfer))
+        elif transfer.chunks:
+            self._send(transfer, [tracked], prompt.files)
+
+    def _send(self, transfer: Transfer, owners: list[Tracked], files: Sequence[FileStamp]) -> None:
+        store_id = self._ledger.open_send(transfer)
+        namespace, epoch = self._matcher.namespace, self._index.epoch
+        self._stores.append(Store(store_id, transfer.chunks, namespace, epoch, files))
+        if any(chunk.tiers for chunk in transfer.chunks):
+            for tracked in owners:
+                tracked.last_tier_store = store_id
