@@ -89,7 +89,10 @@ def unseal(key: str, value: memoryview) -> memoryview:
 
     It is still compressed if it was stored so.
     """
-    header = read_header(value)
+    return _checked(key, value, read_header(value))
+
+
+def _checked(key: str, value: memoryview, header: dict[str, Any]) -> memoryview:
     if header["key"] != key:
         raise CorruptChunk("it was stored under another key")
     if header["codec"] not in ("raw", codec.NAME):
@@ -104,7 +107,8 @@ def unseal(key: str, value: memoryview) -> memoryview:
 
 def restore(key: str, buffer: memoryview, length: int, raw_length: int) -> None:
     """Checks the value at the start of `buffer`, and leaves its raw payload after the header."""
-    payload, header = unseal(key, buffer[:length]), read_header(buffer)
+    header = read_header(buffer[:length])
+    payload = _checked(key, buffer[:length], header)
     is_raw = header["codec"] == "raw"
     if raw_length != (len(payload) if is_raw else header.get("raw_length")):
         raise CorruptChunk("it has the wrong shape")

@@ -1,6 +1,5 @@
 """One rank's state for a load or a store in flight, shared by the threads that work on it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvferry.connectors.messages import Load, Store
@@ -34,7 +33,3 @@ class StoreJob:
     """Tier and key. What is left at the end has been dropped."""
     written: list[tuple[int, int, float]] = field(default_factory=list)
     """For each chunk that a tier took: the tier, the bytes, and the time."""
-
-
-Task = Callable[[int], None]
-"""Work for one of a tier's threads, which passes its first staging slot."""

@@ -5,12 +5,10 @@ deadline can spoil nothing that is in use, and a frozen tier ties up no other ti
 """
 
 import itertools
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from queue import PriorityQueue
 
 import torch
 
@@ -19,8 +17,9 @@ from kvferry.tiers.chunk import HEADER_BYTES, CorruptChunk, restore, seal, store
 from kvferry.tiers.interface import Tier, Value
 from kvferry.worker_side.compression import Compression
 from kvferry.worker_side.copier import Copier
+from kvferry.worker_side.crew import Crew, Staging
 from kvferry.worker_side.host_memory import HostMemory
-from kvferry.worker_side.jobs import LoadJob, StoreJob, Task
+from kvferry.worker_side.jobs import LoadJob, StoreJob
 from kvferry.worker_side.outbox import Outbox
 
 _MAX_READERS = 8
@@ -44,46 +43,12 @@ def _num_readers(slot_bytes: int) -> int:
 
 def staging_bytes(slot_bytes: int) -> int:
     """The host memory that one rank needs for each tier."""
-    return (
-        (_num_readers(slot_bytes) + _NUM_WRITERS)
-        * _batch_size(slot_bytes)
-        * stored_bytes(slot_bytes)
-    )
+    num_threads = _num_readers(slot_bytes) + _NUM_WRITERS
+    return num_threads * _batch_size(slot_bytes) * stored_bytes(slot_bytes)
 
 
 def _view(memory: torch.Tensor) -> memoryview:
     return memory.numpy().data
-
-
-class _Crew:
-    """Daemon threads, since one that a tier never lets go must not keep the process alive."""
-
-    def __init__(self, name: str, first_slots: Sequence[int]) -> None:
-        self.queue: PriorityQueue[tuple[int, int, Task | None]] = PriorityQueue()
-        self.num_started = 0
-        self._order = itertools.count()
-        self._threads = [
-            threading.Thread(target=self._serve, args=[slot], name=name, daemon=True)
-            for slot in first_slots
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def put(self, due: int, task: Task | None) -> None:
-        self.queue.put((due, next(self._order), task))
-
-    def _serve(self, first_slot: int) -> None:
-        while task := self.queue.get()[2]:
-            self.num_started += 1
-            task(first_slot)
-            self.queue.task_done()
-
-    def close(self, deadline: float) -> bool:
-        for _ in self._threads:
-            self.put(-1, None)
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in self._threads)
 
 
 class TierChannel:
@@ -101,14 +66,16 @@ class TierChannel:
     ) -> None:
         num_readers = self._num_readers = _num_readers(copier.slot_bytes)
         self._compression = Compression(compress, num_readers)
-        self._number, self.tier = number, tier
+        self._number, self._tier = number, tier
         self._copier, self._pool, self._outbox = copier, pool, outbox
         self._shard, self._model = shard, model
         size = self._batch_size = _batch_size(copier.slot_bytes)
-        slots = range((num_readers + _NUM_WRITERS) * size)
-        self._staging = HostMemory(copier.device, len(slots), stored_bytes(copier.slot_bytes))
-        self._readers = _Crew("kvferry-read", slots[: num_readers * size : size])
-        self._writers = _Crew("kvferry-write", slots[num_readers * size :: size])
+        num_slots = (num_readers + _NUM_WRITERS) * size
+        self._staging = HostMemory(copier.device, num_slots, stored_bytes(copier.slot_bytes))
+        slots = [self._staging.slot(n) for n in range(num_slots)]
+        stagings = [slots[n : n + size] for n in range(0, num_slots, size)]
+        self._readers = Crew("kvferry-read", stagings[:num_readers])
+        self._writers = Crew("kvferry-write", stagings[num_readers:])
 
     def _batches(self, chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
         return (chunks[n : n + self._batch_size] for n in range(0, len(chunks), self._batch_size))
@@ -129,11 +96,11 @@ class TierChannel:
         batches = [seconds for tier, seconds in job.read_s if tier == self._number]
         return sum(batches) / max(1, min(len(batches), self._num_readers))
 
-    def _load_batch(self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int) -> None:
+    def _load_batch(self, job: LoadJob, chunks: Sequence[Chunk], staging: Staging) -> None:
         ok = False
         try:
             started = time.monotonic()
-            payloads = None if job.filling.abandoned else self._read(job, chunks, first_slot)
+            payloads = None if job.filling.abandoned else self._read(job, chunks, staging)
             job.delivered[self._number] = time.monotonic()
             job.read_s.append((self._number, job.delivered[self._number] - started))
             del job.unread[id(chunks)]
@@ -147,12 +114,12 @@ class TierChannel:
         job.filling.finish_part()
 
     def _read(
-        self, job: LoadJob, chunks: Sequence[Chunk], first_slot: int
+        self, job: LoadJob, chunks: Sequence[Chunk], staging: Staging
     ) -> list[torch.Tensor] | None:
         keys = self._keys(job.load.namespace, chunks)
-        slots = [self._staging.slot(first_slot + n) for n in range(len(chunks))]
+        slots = staging[: len(chunks)]
         with self._compression.reads.timing() as lengths:
-            lengths += self.tier.read(keys, [_view(slot) for slot in slots])
+            lengths += self._tier.read(keys, [_view(slot) for slot in slots])
         bad_keys = []
         for chunk, key, slot, length in zip(chunks, keys, slots, lengths, strict=True):
             try:
@@ -169,7 +136,7 @@ class TierChannel:
                 break
         if bad_keys:
             # Otherwise lookups would go on finding them, and nothing would replace them.
-            self.tier.delete(bad_keys)
+            self._tier.delete(bad_keys)
             return None
         return [slot[HEADER_BYTES:] for slot in slots]
 
@@ -182,23 +149,23 @@ class TierChannel:
                 job.copying.add_part()
             self._writers.put(0, partial(self._store_batch, job, batch))
 
-    def _store_batch(self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int) -> None:
+    def _store_batch(self, job: StoreJob, chunks: Sequence[Chunk], staging: Staging) -> None:
         patience = job.started + _WRITER_YIELD_S
         while self._readers.queue.unfinished_tasks and time.monotonic() < patience:
             time.sleep(_WRITER_YIELD_S / 20)
         try:
             try:
-                payloads = self._collect(job, chunks, first_slot)
+                payloads = self._collect(job, chunks, staging)
             finally:
                 if any(chunk.slot is None for chunk in chunks):
                     job.copying.finish_part()
-            self._write(job, payloads, first_slot)
+            self._write(job, payloads, staging)
         except Exception as error:
             self._outbox.fault(self._number, "write_error", f"{type(error).__name__}: {error}")
         job.writing.finish_part()
 
     def _collect(
-        self, job: StoreJob, chunks: Sequence[Chunk], first_slot: int
+        self, job: StoreJob, chunks: Sequence[Chunk], staging: Staging
     ) -> list[tuple[Chunk, torch.Tensor]]:
         """Returns the chunks that the tier lacks, each with its bytes in host memory.
 
@@ -206,7 +173,7 @@ class TierChannel:
         """
         if job.writing.abandoned:
             return []
-        present = self.tier.contains(self._keys(job.store.namespace, chunks))
+        present = self._tier.contains(self._keys(job.store.namespace, chunks))
         pooled, unpooled = [], []
         for chunk, is_present in zip(chunks, present, strict=True):
             if is_present:
@@ -216,14 +183,14 @@ class TierChannel:
             else:
                 pooled.append((chunk, self._pool.slot(chunk.slot)))
         if unpooled:
-            slots = [self._staging.slot(first_slot + n) for n in range(len(unpooled))]
+            slots = staging[: len(unpooled)]
             with job.copying.entered() as pinned:
                 if pinned and self._copier.copy(unpooled, slots, job.after, to_host=True):
                     return [*zip(unpooled, slots, strict=True), *pooled]
         return pooled
 
     def _write(
-        self, job: StoreJob, payloads: Sequence[tuple[Chunk, torch.Tensor]], first_slot: int
+        self, job: StoreJob, payloads: Sequence[tuple[Chunk, torch.Tensor]], staging: Staging
     ) -> None:
         if not payloads or not _are_unchanged(job.store.files):
             return
@@ -235,11 +202,11 @@ class TierChannel:
             if not held:
                 return
             values = [
-                self._seal(key, chunk, host, first_slot + n)
-                for n, (key, (chunk, host)) in enumerate(zip(keys, payloads, strict=True))
+                self._seal(key, chunk, host, slot)
+                for key, (chunk, host), slot in zip(keys, payloads, staging, strict=False)
             ]
         with self._compression.writes.timing() as moved:
-            stored = self.tier.write(keys, values, age_s=time.monotonic() - job.started)
+            stored = self._tier.write(keys, values, age_s=time.monotonic() - job.started)
             moved += (len(part) for value in itertools.compress(values, stored) for part in value)
         for chunk in itertools.compress(chunks, stored):
             job.unwritten.discard((self._number, chunk.key))
@@ -247,11 +214,9 @@ class TierChannel:
         if False in stored:
             self._outbox.fault(self._number, "full", "there is no room for new chunks")
 
-    def _seal(self, key: str, chunk: Chunk, host: torch.Tensor, staging_slot: int) -> Value:
+    def _seal(self, key: str, chunk: Chunk, host: torch.Tensor, slot: torch.Tensor) -> Value:
         payload = _view(host[: self._copier.num_bytes(chunk)])
-        scratch = None
-        if self._compression.pays(payload):
-            scratch = _view(self._staging.slot(staging_slot))
+        scratch = _view(slot) if self._compression.pays(payload) else None
         num_tokens = self._copier.num_tokens(chunk)
         return seal(key, payload, model=self._model, num_tokens=num_tokens, scratch=scratch)
 
@@ -259,7 +224,7 @@ class TierChannel:
         """Every job has ended. A tier that still holds a thread is left open."""
         with closing(self._staging):
             if self._readers.close(deadline) & self._writers.close(deadline):
-                self.tier.close()
+                self._tier.close()
 
 
 def _are_unchanged(files: Sequence[FileStamp]) -> bool:

@@ -8,19 +8,18 @@ from typing import Any
 
 from typing_extensions import override
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorRole,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvferry.connectors.config import Config
-from kvferry.connectors.vllm.fingerprint import start_hashing_weights
+from kvferry.connectors.vllm.metrics import Metrics
 from kvferry.connectors.vllm.parent import engine_transfer_config
 from kvferry.connectors.vllm.plugin import NAME
 from kvferry.connectors.vllm.scheduler_hooks import SchedulerHooks
-from kvferry.connectors.vllm.stats import Metrics, Stats
+from kvferry.connectors.vllm.stats import Stats
+from kvferry.connectors.vllm.weights import start_hashing_weights
 from kvferry.connectors.vllm.wiring import Wiring
 from kvferry.connectors.vllm.worker_hooks import WorkerHooks
 

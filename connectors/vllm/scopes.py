@@ -22,7 +22,7 @@ from vllm.v1.request import Request
 from kvferry.connectors.background import in_background
 from kvferry.connectors.file_digests import Unidentified, digest_files, last_change_ns, stamp_files
 from kvferry.connectors.records import Scope
-from kvferry.connectors.vllm.fingerprint import cached_snapshot, started_ns
+from kvferry.connectors.vllm.weights import cached_snapshot, started_ns
 
 logger = logging.getLogger(__name__)
 

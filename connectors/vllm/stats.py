@@ -4,48 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
 
-import prometheus_client as prometheus
 from typing_extensions import override
-from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 
-from kvferry.connectors.messages import Cause
+from kvferry.connectors.vllm.metrics import CPU, ENGINE_COUNTERS
 from kvferry.scheduler_side.scheduler import Scheduler
 from kvferry.tiers.directory import Directory
 
-CPU = "cpu"
-GAUGES = {
-    "capacity_bytes": "The most that the tier may hold. 0 if it has no known limit.",
-    "used_bytes": "What the tier holds, from all engines that share it.",
-    "healthy": "1 if the tier is in use, 0 while it is skipped.",
-}
-ENGINE_GAUGES = {
-    "pinned_blocks": "GPU blocks held until their copy lands.",
-    "loads_in_flight": "Requests whose KV is being loaded.",
-    "stores_in_flight": "Stores being copied out or written to tiers.",
-}
-COUNTERS = {
-    "lookup_tokens": "Tokens that vLLM's own cache lacked.",
-    "hit_tokens": "Tokens loaded.",
-    "failed_load_tokens": "Tokens recomputed after their load failed.",
-    "skipped_tokens": "Tokens recomputed because the tier would have been slower.",
-    "loaded_bytes": "Bytes loaded, by all ranks.",
-    "stored_bytes": "Bytes stored, by all ranks.",
-    "evictions": "Chunks evicted.",
-    "dropped_stores": "Chunks that a slow, full or failing tier did not take.",
-}
-ENGINE_COUNTERS = {"ignored_params": "Unusable values in requests' kv_transfer_params."}
-HISTOGRAMS = {
-    "load_seconds": "How long one rank took over one request's load.",
-    "store_seconds": "How long one rank took over one store, waiting included.",
-}
 _BATCH_S = 0.05
-_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _Row = tuple[str, Sequence[str], float]
 """A metric's name, the labels that kvferry adds to vLLM's, and a value."""
@@ -77,17 +44,11 @@ class Stats(KVConnectorStats):
             rows = self.data.get(kind, ())
             return sum(v for n, labels, v in rows if n == name and tier in (None, *labels))
 
-        looked_up, capacity = (
-            total("samples", "lookup_tokens", CPU),
-            total("gauges", "capacity_bytes", CPU),
-        )
+        hit = total("samples", "hit_tokens") / (total("samples", "lookup_tokens", CPU) or 1)
+        used = total("gauges", "used_bytes", CPU) / (total("gauges", "capacity_bytes", CPU) or 1)
         return {
-            "kvferry_hit_percent": round(
-                100 * total("samples", "hit_tokens") / (looked_up or 1), 1
-            ),
-            "kvferry_cpu_used_percent": round(
-                100 * total("gauges", "used_bytes", CPU) / (capacity or 1), 1
-            ),
+            "kvferry_hit_percent": round(100 * hit, 1),
+            "kvferry_cpu_used_percent": round(100 * used, 1),
             "kvferry_loaded_mb": round(total("samples", "loaded_bytes") / 1e6),
             "kvferry_stored_mb": round(total("samples", "stored_bytes") / 1e6),
             "kvferry_failures": int(total("samples", "failures")),
@@ -157,54 +118,3 @@ class Collector:
         growth = total - self._totals.get((name, labels), 0)
         self._totals[name, labels] = total
         return [(name, labels, growth)] if growth > 0 else []
-
-
-class Metrics(KVConnectorPromMetrics):
-    def __init__(
-        self,
-        tiers: Sequence[str],
-        vllm_config: VllmConfig,
-        metric_types: dict[Any, Any],
-        labelnames: list[str],
-        per_engine_labelvalues: dict[int, list[object]],
-    ) -> None:
-        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self._metrics: dict[str, Any] = {}
-        per_tier = [[tier] for tier in (CPU, *tiers)]
-        per_cause = [[tier, cause] for tier in tiers for cause in get_args(Cause)]
-        # With several API servers, each process has a copy of a gauge.
-        latest = {"multiprocess_mode": "mostrecent"}
-        kinds: list[tuple[object, dict[str, str], list[str], list[list[str]], dict[str, Any]]] = [
-            (prometheus.Gauge, GAUGES, ["tier"], per_tier, latest),
-            (prometheus.Gauge, ENGINE_GAUGES, [], [[]], latest),
-            (prometheus.Counter, COUNTERS, ["tier"], per_tier, {}),
-            (prometheus.Counter, ENGINE_COUNTERS, [], [[]], {}),
-            (
-                prometheus.Counter,
-                {"failures": "Faults, by cause."},
-                ["tier", "cause"],
-                per_cause,
-                {},
-            ),
-            (prometheus.Histogram, HISTOGRAMS, ["tier"], per_tier, {"buckets": _BUCKETS_S}),
-        ]
-        for kind, table, extra_names, extra_values, options in kinds:
-            for name, text in table.items():
-                metric = self._metrics[name] = metric_types[kind](
-                    name=f"vllm:kvferry_{name}",
-                    documentation=text,
-                    labelnames=labelnames + extra_names,
-                    **options,
-                )
-                for engine in per_engine_labelvalues.values():
-                    for labels in extra_values:  # So that every series exists from the start.
-                        metric.labels(*engine, *labels)
-
-    @override
-    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        engine = self.per_engine_labelvalues[engine_idx]
-        for name, labels, value in transfer_stats_data.get("gauges", ()):
-            self._metrics[name].labels(*engine, *labels).set(value)
-        for name, labels, value in transfer_stats_data.get("samples", ()):
-            series = self._metrics[name].labels(*engine, *labels)
-            (series.observe if name in HISTOGRAMS else series.inc)(value)

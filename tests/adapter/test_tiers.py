@@ -12,8 +12,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 from kvferry.connectors import file_digests
-from kvferry.connectors.vllm import fingerprint
-from kvferry.tiers import directory
+from kvferry.connectors.vllm import fingerprint, weights
+from kvferry.tiers import watch
 from kvferry.tiers.settings import ConfigError
 from kvferry.worker_side import transfers
 from kvferry.worker_side.tier_channel import staging_bytes
@@ -41,7 +41,7 @@ def warnings(caplog):
 @pytest.fixture(autouse=True)
 def hear_kvferry(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("kvferry"), "parent", logging.getLogger())
-    monkeypatch.setattr(directory, "_FIRST_PROBE_S", 0.02)
+    monkeypatch.setattr(watch, "_FIRST_PROBE_S", 0.02)
 
 
 @pytest.fixture(params=["file", "redis"])
@@ -131,10 +131,10 @@ class TestKeys:
         }
         moved = start(kvferry(tiers=[file_url]), directory=tmp_path / "b", **options)
         assert moved.ask(prompt(600)).num_loaded_tokens == 512
-        weights = tmp_path / "b/model.safetensors"
-        status = weights.stat()
-        weights.write_bytes(b"N" + weights.read_bytes()[1:])
-        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+        file = tmp_path / "b/model.safetensors"
+        status = file.stat()
+        file.write_bytes(b"N" + file.read_bytes()[1:])
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
         tuned = start(kvferry(tiers=[file_url]), directory=tmp_path / "b")
         assert tuned.ask(prompt(600)).num_loaded_tokens == 0
 
@@ -148,7 +148,7 @@ class TestKeys:
         self, start, file_url, tmp_path, monkeypatch, caplog
     ):
         start(kvferry(tiers=[file_url]), directory=tmp_path / "a").ask(prompt(600))
-        monkeypatch.setattr("kvferry.connectors.vllm.fingerprint.started_ns", lambda config: 1)
+        monkeypatch.setattr(weights, "started_ns", lambda config: 1)
         late = start(kvferry(tiers=[file_url]), directory=tmp_path / "a")
         assert late.ask(prompt(600)).num_loaded_tokens == 0
         assert "changed after the engine began to start" in warnings(caplog)[0]
@@ -156,15 +156,15 @@ class TestKeys:
     def test_a_partly_downloaded_hub_model_is_found(self, tmp_path):
         commit, repo = "1" * 40, tmp_path / "models--org--model"
         (repo / "snapshots" / commit).mkdir(parents=True)
-        with mock.patch.object(fingerprint, "snapshot_download", wraps=snapshot_download) as spy:
-            found = fingerprint.cached_snapshot("org/model", commit, str(tmp_path))
+        with mock.patch.object(weights, "snapshot_download", wraps=snapshot_download) as spy:
+            found = weights.cached_snapshot("org/model", commit, str(tmp_path))
         assert (found, spy.call_args.kwargs["allow_patterns"]) == (
             str(repo / "snapshots" / commit),
             [],
         )
 
     def test_a_ray_data_parallel_rank_knows_when_it_started(self):
-        assert fingerprint.started_ns(mock.Mock(instance_id="1234_dp1")) == 1234
+        assert weights.started_ns(mock.Mock(instance_id="1234_dp1")) == 1234
 
     def test_another_encoding_of_equal_shapes_misses(self, start, file_url, monkeypatch):
         start(kvferry(tiers=[file_url])).ask(prompt(600))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import prometheus_client as prometheus
 import pytest
 
-from kvferry.connectors.vllm.stats import Metrics
+from kvferry.connectors.vllm.metrics import Metrics
 
 ROOT = Path(__file__).parents[2]
 NAME = r"vllm:kvferry_\w+"

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kvferry.connectors.vllm.stats import ENGINE_GAUGES, GAUGES
+from kvferry.connectors.vllm.metrics import ENGINE_GAUGES, GAUGES
 from kvferry.tiers.settings import format_size
 from kvferry.worker_side.tier_channel import staging_bytes
 from support.redis_server import wait_until

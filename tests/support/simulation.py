@@ -29,7 +29,7 @@ from kvferry.bench.shapes import LAYOUTS, Layers, Shape
 from kvferry.connectors.messages import Receipts
 from kvferry.connectors.vllm import stats, wiring
 from kvferry.scheduler_side.scheduler import Scheduler
-from kvferry.tiers import directory
+from kvferry.tiers import directory, watch
 from kvferry.tiers.interface import Tier
 from kvferry.tiers.url import TierUrl
 from kvferry.worker_side import lane, shared_pool, transfers
@@ -48,7 +48,7 @@ SHAPES = [
 ]
 MAX_TOKENS = 256
 # The shared pool's thread only hands out a descriptor at start-up, over a real socket.
-THREADED = [directory, stats, engine_loop, stream_double] + [
+THREADED = [directory, watch, stats, engine_loop, stream_double] + [
     module
     for name, module in sys.modules.items()
     if name.startswith("kvferry.worker_side.") and module is not shared_pool
@@ -153,8 +153,8 @@ class Simulation:
         stack.enter_context(mock.patch.object(TierUrl, "open", open_tier))
         stack.enter_context(mock.patch.object(transfers, "PIN_TIMEOUT_S", 0.03))
         stack.enter_context(mock.patch.object(transfers, "WRITE_TIMEOUT_S", 0.05))
-        stack.enter_context(mock.patch.object(directory, "_FIRST_PROBE_S", 0.002))
-        stack.enter_context(mock.patch.object(directory, "_SLOWEST_PROBE_S", 0.004))
+        stack.enter_context(mock.patch.object(watch, "_FIRST_PROBE_S", 0.002))
+        stack.enter_context(mock.patch.object(watch, "_SLOWEST_PROBE_S", 0.004))
         config, options = self._choose_engine(len(stores))
         self.description = f"seed {seed}: {config['kv_connector_extra_config']} {options}"
         self.engines, self.mail = [], []

@@ -1,0 +1,85 @@
+"""Finds the files that an engine's weights came from, and digests them in the background."""
+
+import os
+from concurrent.futures import Future
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+
+from kvferry.connectors.background import in_background
+from kvferry.connectors.file_digests import Unidentified, digest_files, last_change_ns, stamp_files
+
+_FILE_FORMATS = {
+    *("auto", "hf", "mistral", "pt", "safetensors", "sharded_state"),
+    *("fastsafetensors", "instanttensor", "runai_streamer", "runai_streamer_sharded"),
+}
+
+_weight_digests: dict[str, Future[list[str]]] = {}
+
+
+def started_ns(config: VllmConfig) -> int:
+    """A moment before any weights were loaded: vLLM's instance id is its config's birth time."""
+    born = config.instance_id.partition("_")[0]  # Ray adds the data-parallel rank.
+    return int(born) if born.isdigit() else 0
+
+
+def start_hashing_weights(config: VllmConfig) -> Future[list[str]]:
+    if config.instance_id not in _weight_digests:
+        _weight_digests[config.instance_id] = in_background(lambda: _digest_weights(config))
+    return _weight_digests[config.instance_id]
+
+
+def models_of(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
+    models = [(config.model_config, config.load_config)]
+    draft = config.speculative_config
+    if draft and draft.draft_model_config and draft.draft_model_config is not config.model_config:
+        models.append((draft.draft_model_config, draft.draft_load_config or config.load_config))
+    return models
+
+
+def _digest_weights(config: VllmConfig) -> list[str]:
+    if config.weight_transfer_config is not None:
+        raise Unidentified("this engine is set up to receive new weights")
+    return [_digest_model(model, load, started_ns(config)) for model, load in models_of(config)]
+
+
+def cached_snapshot(repo_id: str, revision: str | None = None, cache_dir: str | None = None) -> str:
+    # vLLM downloads only some of a repository's files, so none may be required.
+    return snapshot_download(
+        repo_id, revision=revision, cache_dir=cache_dir, allow_patterns=[], local_files_only=True
+    )
+
+
+def _digest_model(model: ModelConfig, load: LoadConfig, not_after_ns: int) -> str:
+    if str(load.load_format).lower() not in _FILE_FORMATS:
+        raise Unidentified(f"load_format={load.load_format} does not read local weight files")
+    source = model.model_weights or model.model
+    is_local = os.path.isdir(source)
+    if not is_local:
+        # The commit that vLLM resolved. A snapshot's files never change.
+        revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+        source = cached_snapshot(source, revision, load.download_dir)
+    directory = Path(source).absolute()
+    files = _weight_files(directory)
+    # Remote code decides what the weights mean.
+    files += directory.glob("*.py") if model.trust_remote_code else ()
+    # vLLM hashes raw media, and these say how they become the model's input.
+    files += directory.glob("*processor_config.json") if model.multimodal_config else ()
+    stamps = stamp_files(files)
+    if is_local and last_change_ns(directory, stamps) > not_after_ns:
+        raise Unidentified(f"files in {directory} changed after the engine began to start")
+    return digest_files(directory, stamps)
+
+
+def _weight_files(directory: Path) -> list[Path]:
+    """Every file that any loader might read: too many cost a miss, too few the wrong KV."""
+    files = [
+        path
+        for suffix in ("safetensors", "bin", "pt")
+        for path in directory.rglob(f"*.{suffix}")
+        if not any(part.startswith(".") for part in path.relative_to(directory).parts)
+    ]
+    if not files:
+        raise Unidentified(f"{directory} holds no weight files")
+    return files
