@@ -20,8 +20,8 @@ from kvferry.bench.offline.setup import VOCABULARY
 from kvferry.bench.offload.compare import Comparison, Skipped
 from kvferry.bench.offload.contenders import PEER, PEER_SYNC, contender_config, pool_bytes
 from kvferry.bench.offload.hooks import record_hooks
-from kvferry.bench.offload.real_engine import DECODE_STEPS, call_engine
-from kvferry.bench.offload.restore import judge_restores
+from kvferry.bench.offload.real_engine import DECODE_STEPS, Served, call_engine
+from kvferry.bench.offload.restore import judge_restores, require_loaded
 from kvferry.bench.offload.results import OURS
 from kvferry.bench.offload.rig import new_prompt
 from kvferry.bench.shapes import CHUNK_TOKENS
@@ -80,17 +80,18 @@ def real(run: Comparison) -> None:
     pairs = [[new_prompt(n + 1) for n in lengths] for _ in range(2)]
     store_ns = {}
     for who, call in engines.items():
-        store_ns[who] = [call("serve", prompt)[2] for pair in pairs for prompt in pair][-1]
+        store_ns[who] = [call("serve", prompt).hook_ns for pair in pairs for prompt in pair][-1]
     turns, step = Counter[str](), f"real engine thread: decode step of {run.num_requests}"
     request = f"real engine thread: store and reload {run.long_tokens}"
     for who, call in results.interleave(engines.items(), run.num_rounds):
-        for prompt in pairs[turns[who] % 2]:
+        for n, prompt in zip(lengths, pairs[turns[who] % 2], strict=True):
             for tier in ("real disk", "real cpu"):
-                seconds, read_bytes, hook_ns = call("serve", prompt)
-                results.add(f"{tier}: restore {len(prompt) - 1} tokens", "ms", who, 1e3 * seconds)
-                share = read_bytes / ((len(prompt) - 1) * shape.token_bytes)
+                served: Served = call("serve", prompt)
+                require_loaded(who, served.num_loaded_tokens, n)
+                results.add(f"{tier}: restore {n} tokens", "ms", who, 1e3 * served.seconds)
+                share = served.disk_bytes / (n * shape.token_bytes)
                 results.add(f"{tier}: read from the device", "share", who, share)
-        record_hooks(results, request, who, store_ns[who] + hook_ns)
+        record_hooks(results, request, who, store_ns[who] + served.hook_ns)
         turns[who] += 1
     for who, call in engines.items():
         prompts = [new_prompt(1 + n % 16) for n in range(run.num_requests)]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import psutil
@@ -30,11 +30,21 @@ DECODE_STEPS = 6
 """Few, since a large batch is slow without a GPU."""
 
 
+class Served(NamedTuple):
+    seconds: float
+    """To the first token, less that of the same prompt when it is resident."""
+    num_loaded_tokens: int
+    """Those that the model did not compute, whatever the connector says."""
+    disk_bytes: int
+    hook_ns: Counter[str]
+
+
 class _Engine:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._layers: dict[int, tuple[torch.Tensor, Batch]] = {}
         self._digests: dict[int, int] = {}
         self._ids = count()
+        self._num_layer_tokens = 0
         mock.patch.object(TorchAttention, "forward", self._skip_attention).start()
         config = EngineArgs(**arguments).create_engine_config()
         self._core = EngineCore(config, UniProcExecutor, collect_stats=True)
@@ -54,6 +64,7 @@ class _Engine:
     ) -> torch.Tensor:
         if batch:
             self._layers[id(layer)] = kv, batch
+            self._num_layer_tokens += batch.query_starts[-1]
         return output.zero_()
 
     def _add(self, prompt: Sequence[int], max_tokens: int) -> Request:
@@ -82,18 +93,18 @@ class _Engine:
         self._run()
         return seconds
 
-    def serve(self, prompt: list[int]) -> tuple[float, int, Counter[str]]:
-        """Returns the time over a resident prompt's, the bytes read from disk, and hook time."""
+    def serve(self, prompt: list[int]) -> Served:
+        """Answers without the engine's own cache, and compares the KV with the first time's."""
         self._core.reset_prefix_cache()
         for kv, _ in self._layers.values():
             kv.fill_(1)
         self._clock.take()
-        read_bytes = psutil.Process().io_counters().read_bytes
+        self._num_layer_tokens = 0
+        read_before = psutil.Process().io_counters().read_bytes
         seconds = self._ask(prompt)
-        read_bytes, hook_ns = (
-            psutil.Process().io_counters().read_bytes - read_bytes,
-            self._clock.take(),
-        )
+        disk_bytes = psutil.Process().io_counters().read_bytes - read_before
+        hook_ns = self._clock.take()
+        num_loaded_tokens = len(prompt) - self._num_layer_tokens // len(self._layers)
         digest = xxhash.xxh3_64()
         for kv, batch in self._layers.values():
             block_ids = batch.block_table[0][: (len(prompt) - 1) // kv.size(2)].long()
@@ -101,7 +112,8 @@ class _Engine:
                 digest.update(kv[part].contiguous().view(torch.uint8).numpy().data)
         if self._digests.setdefault(hash(tuple(prompt)), digest.intdigest()) != digest.intdigest():
             raise WrongBytes("Restored KV differs from what was computed.")
-        return seconds - min(self._ask(prompt) for _ in range(2)), read_bytes, hook_ns
+        resident_s = min(self._ask(prompt) for _ in range(2))
+        return Served(seconds - resident_s, num_loaded_tokens, disk_bytes, hook_ns)
 
     def decode(self, prompts: list[list[int]]) -> Counter[str]:
         requests = [self._add(prompt, DECODE_STEPS + 3) for prompt in prompts]

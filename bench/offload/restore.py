@@ -29,10 +29,16 @@ from kvferry.connectors.messages import Chunk
 from kvferry.worker_side.copier import Copier
 
 
+def require_loaded(who: str, num_loaded: int, num_stored: int) -> None:
+    """Without weights, recomputing is so quick that a miss would pass for a restore."""
+    if num_loaded != num_stored:
+        raise RuntimeError(f"{who} loaded {num_loaded} of {num_stored} stored tokens.")
+
+
 class _Connector:
     def __init__(self, run: Comparison, config: dict[str, Any]) -> None:
         self._new_rig = partial(Rig, run.site, config, run.long_tokens)
-        self._is_peer = config["kv_connector"] == PEER
+        self._name = config["kv_connector"]
         self._prompts: dict[int, list[int]] = {}
         self._running = run.stack.enter_context(ExitStack())
         self._start()
@@ -50,7 +56,7 @@ class _Connector:
         return self.rig.ask(prompt).drain_s
 
     def empty_pool(self) -> None:
-        if self._is_peer:
+        if self._name == PEER:
             # After a restart, page faults in its pool would make its reads twice as slow.
             self.rig.scheduler.reset_connector_cache()
         else:  # To kvferry, that call means new weights.
@@ -67,8 +73,7 @@ class _Connector:
         rig.use_model(False)
         loaded = rig.ask(prompt)
         self.hook_ns, self.num_steps = self.clock.take(), loaded.num_steps
-        if (count := loaded.result.num_loaded_tokens) != num_tokens:
-            raise RuntimeError(f"A connector loaded {count} of {num_tokens} stored tokens.")
+        require_loaded(self._name, loaded.result.num_loaded_tokens, num_tokens)
         resident = rig.ask(prompt)
         rig.verify(prompt)
         self.clock.take()

@@ -20,6 +20,7 @@ from kvferry.bench.offload.contenders import (
     pool_bytes,
 )
 from kvferry.bench.offload.hooks import HookClock, record_hooks
+from kvferry.bench.offload.restore import require_loaded
 from kvferry.bench.offload.results import OURS
 from kvferry.bench.offload.rig import Rig, new_prompt
 from kvferry.bench.shapes import CHUNK_TOKENS, Layers, Shape, needed_bytes
@@ -114,8 +115,7 @@ def _restore_together(
     rig.run(all_ended)
     rig.run()
     for prompt, result in zip(prompts, results, strict=True):
-        if result.num_loaded_tokens != len(prompt) - 1:
-            raise RuntimeError("A stored prompt was not loaded in full.")
+        require_loaded(OURS, result.num_loaded_tokens, len(prompt) - 1)
         rig.verify(prompt)
     return [ended[n] for n in range(len(results))]
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from kvferry.bench.copy import WrongBytes
 from kvferry.bench.offline.model import WrongKV
-from kvferry.bench.offload import matmul, plot
+from kvferry.bench.offload import matmul, plot, real
 from kvferry.bench.offload.compare import DEFAULT_SECTIONS, Comparison
 from kvferry.bench.offload.course import Course
 from kvferry.bench.offload.results import Results
@@ -120,6 +120,15 @@ def test_a_load_that_moves_nothing_is_caught(bench, comparison, monkeypatch):
         bench("--tokens", 256, "--requests", 5, config=connector(cpu_size="16MiB"))
     with pytest.raises(WrongKV):
         comparison.run("cpu")
+
+
+@pytest.mark.engine
+def test_a_real_engine_that_recomputes_is_caught(comparison, monkeypatch):
+    """A consumer writes no tier, so the prompts that left its pool are gone."""
+    make = real.contender_config
+    monkeypatch.setattr(real, "contender_config", lambda *a: make(*a) | {"kv_role": "kv_consumer"})
+    with pytest.raises(RuntimeError, match="kvferry loaded 0 of 256 stored tokens"):
+        comparison.run("real")
 
 
 def test_a_client_that_reads_nothing_is_caught(comparison):
