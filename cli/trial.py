@@ -40,17 +40,16 @@ class Trial:
 def try_tier(url: TierUrl) -> Trial:
     trial = Trial(str(url))
     try:
-        with named_failures(url):
-            (_try_disk if url.scheme == "file" else _try_in_place)(url, trial)
+        if url.scheme == "file":
+            with named_failures(url):
+                _try_disk(url, trial)
+        else:
+            with attached(url) as tier:
+                _measure(tier, trial)
     except Exception as error:
         trial.error = str(error)
     trial.ok = not trial.error
     return trial
-
-
-def _try_in_place(url: TierUrl, trial: Trial) -> None:
-    with attached(url) as tier:
-        _measure(tier, trial)
 
 
 def _try_disk(url: TierUrl, trial: Trial) -> None:

@@ -71,6 +71,7 @@ def test_each_failing_tier_is_named(redis_server, tmp_path, file_url):
     assert (outcome.status, outcome.out.count("Failed"), outcome.out.count(" OK")) == (1, 3, 1)
     assert all(text in outcome.out for text in ("refused", "cannot write", "Did you mean 'size'"))
     assert "s3cret" not in outcome.out
+    assert outcome.out.count(f"Tier {redis_server.url}") == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
