@@ -8,20 +8,23 @@ import sqlite3
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from kvferry.tiers.disk import catalog, files, space
+from kvferry.tiers.disk import audit, catalog, files, space
 from kvferry.tiers.disk import tier as disk_tier
 from kvferry.tiers.settings import ConfigError
 from kvferry.tiers.url import TierUrl
+from support import commands
 from support.tier_contract import TierContract, key, read, value
 
 MIB = 1 << 20
@@ -108,10 +111,15 @@ def wait_until(condition):
 
 
 def fail_with(code):
-    def fail(*args):
+    def fail(*args, **options):
         raise OSError(code, os.strerror(code))
 
     return fail
+
+
+def use_up_inodes(directory):
+    with pytest.raises(OSError, match="No space"):
+        any((directory / f"hog{number}").touch() for number in range(1000))
 
 
 @contextmanager
@@ -302,6 +310,58 @@ class TestFullDisk:
         fill(tier, range(30, 60))
         assert_consistent(directory / "kvferry-v1")
 
+    @pytest.mark.parametrize("num_free", [0, 1])
+    def test_a_disk_without_inodes_is_full_too(self, open_tier, mount, num_free):
+        directory = mount("tmpfs", "size=8m,nr_inodes=32")
+        tier, root = open_tier(directory=directory), directory / "kvferry-v1"
+        fill(tier, range(3))
+        (root / "chunks" / key(2)).unlink()
+        use_up_inodes(directory)
+        if num_free:  # Enough for a chunk, but not for the catalog's journal as well.
+            (directory / "hog0").unlink()
+        assert tier.write([key(9)], [CHUNK]) == [False]
+        assert read(tier, keys([0, 2])) == [BYTES, b""]
+        began = time.monotonic()
+        assert (tier.clear(), on_disk(root)) == (2, set())
+        assert tier.write([key(9)], [CHUNK], age_s=time.monotonic() - began) == [None]
+
+    @pytest.mark.parametrize("over_quota", [False, True])
+    def test_a_catalog_write_error_is_an_outage_unless_a_quota_explains_it(
+        self, open_tier, monkeypatch, over_quota
+    ):
+        class Failing(sqlite3.Connection):
+            def execute(self, statement, *parameters):
+                if not statement.startswith("INSERT"):
+                    return super().execute(statement, *parameters)
+                error = sqlite3.OperationalError("disk I/O error")
+                error.sqlite_errorname = "SQLITE_IOERR_WRITE"  # For EDQUOT as for EIO.
+                raise error
+
+        tier = open_tier()
+        monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Failing))
+        if over_quota:
+            monkeypatch.setattr(tempfile, "TemporaryFile", fail_with(errno.EDQUOT))
+            assert tier.write([key(0)], [CHUNK]) == [False]
+        else:
+            with pytest.raises(sqlite3.OperationalError, match="I/O error"):
+                tier.write([key(0)], [CHUNK])
+
+    def test_a_repair_without_room_to_rebuild_still_removes_damage(self, open_tier, mount, caplog):
+        directory = mount("tmpfs", "size=8m")
+        url, root = f"file://{directory}?size=4MiB", directory / "kvferry-v1"
+        damaged, sound = commands.fill(url, "m", "a" * 16, range(2), num_pages=1)
+        overwrite(root / "chunks" / damaged, 4096)
+        os.truncate(root / "catalog.db", 0)
+        with pytest.raises(OSError, match="No space"):
+            (directory / "hog").write_bytes(bytes(9 * MIB))
+        report = commands.kvferry("check", url, "--repair", "--json").json
+        assert (list(report["damaged"]), on_disk(root)) == ([damaged], {sound})
+        assert "too full to rebuild the catalog" in caplog.text
+        assert commands.kvferry("check", url).status == 0
+        (directory / "hog").unlink()
+        assert open_tier(directory=directory).contains([damaged, sound]) == [False, True]
+        assert_consistent(root)
+
 
 def overwrite(path, offset):
     with path.open("r+b") as file:
@@ -319,6 +379,7 @@ CATALOG_FAULTS = {
         path.read_bytes().replace(b"CREATE INDEX", b"CREATE \xff\xfeDEX")
     ),
     "table dropped": lambda path: query(path.parent, "DROP TABLE chunks"),
+    "total not a number": lambda path: query(path.parent, "UPDATE summary SET num_bytes = NULL"),
 }
 
 
@@ -369,12 +430,39 @@ class TestDamage:
         assert tier.contains(keys([0, 1])) == [False, True]
         assert_consistent(root)
 
-    def test_a_bad_sector_costs_one_chunk(self, open_tier, monkeypatch):
+    @pytest.mark.parametrize("code", ["EIO", "ENODATA", "EILSEQ", "EUCLEAN", "EBADMSG"])
+    def test_a_bad_sector_costs_one_chunk(self, open_tier, monkeypatch, code):
         tier = open_tier()
         fill(tier, [0])
-        monkeypatch.setattr(os, "readv", fail_with(errno.EIO))
+        monkeypatch.setattr(os, "readv", fail_with(getattr(errno, code)))
         assert read(tier, [key(0)]) == [b""]
         assert tier.contains([key(0)]) == [False]
+
+    def test_a_file_that_will_not_open_stops_no_eviction(self, open_tier, root, monkeypatch):
+        def refuse(path, *args):  # Modes do not bind root.
+            is_bad = str(path).rpartition("/")[2].startswith((key(0), key(1)))
+            return (fail_with(errno.EACCES) if is_bad else real)(path, *args)
+
+        tier, real = open_tier(), os.open
+        fill(tier, range(7))
+        monkeypatch.setattr(os, "open", refuse)
+        assert {entry.key for entry in tier.scan() if not entry.head} == set(keys([0, 1]))
+        assert read(tier, [key(1)]) == [b""]
+        fill(tier, [7, 8])
+        assert on_disk(root) == set(keys(range(2, 9)))
+        assert_consistent(root)
+
+    def test_a_check_does_not_recreate_a_catalog_deleted_under_it(
+        self, open_tier, root, monkeypatch
+    ):
+        def delete_then_verify(db):
+            (root / "catalog.db").unlink()
+            return verify(db)
+
+        tier, verify = open_tier(), audit._verified_lengths
+        monkeypatch.setattr(audit, "_verified_lengths", delete_then_verify)
+        assert tier.check_catalog(repair=False) == []
+        assert not (root / "catalog.db").exists()
 
     def test_a_write_replaces_lost_and_truncated_files(self, open_tier, root):
         tier = open_tier()
@@ -651,6 +739,14 @@ class TestOperations:
         assert watcher.usage() == (7 * len(BYTES), 2 * MIB, 3)
         writer.clear()
         assert watcher.usage() == (0, 2 * MIB, 3)
+
+    def test_sqlite_gets_its_options_by_name(self, open_tier, monkeypatch):
+        """Python 3.13 deprecates passing them by position."""
+        connect = sqlite3.connect
+        monkeypatch.setattr(sqlite3, "connect", lambda path, **options: connect(path, **options))
+        tier = open_tier()
+        fill(tier, [0])
+        assert (tier.contains([key(0)]), tier.check_catalog(repair=False)) == ([True], [])
 
     def test_capacity_is_no_more_than_the_disk_can_give(self, open_tier, tmp_path):
         assert open_tier("size=900PB").usage().capacity_bytes < shutil.disk_usage(tmp_path).total

@@ -5,20 +5,25 @@
 - It changes only under the directory's lock.
 - It uses a rollback journal. A write-ahead log has no size bound while a reader stalls, and its
   memory-mapped index kills every user with SIGBUS if something truncates it.
+- A lack of room is an OSError, as it is for the files.
 - Rows travel as one JSON text per statement, since each SQLite step gives up the GIL.
 """
 
+import errno
 import json
 import os
 import sqlite3
+import tempfile
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from kvferry.tiers.disk.files import KEY, opened
+from kvferry.tiers.disk.files import KEY, Files, opened
+
+_T = TypeVar("_T")
 
 Row = tuple[str, int, int]
 """A key, the length of its file, and the time of its last use in nanoseconds."""
@@ -37,13 +42,26 @@ CREATE TRIGGER replaced AFTER UPDATE OF length ON chunks BEGIN
     UPDATE summary SET num_bytes = num_bytes + new.length - old.length; END;
 """
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-_IS_CURRENT = """SELECT boot_id = ? AND num_evictions >= 0 FROM summary
-    WHERE NOT EXISTS (SELECT kept_ns FROM chunks WHERE false)"""
 _NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_NOMEM")
+_JOURNAL_BYTES = 64 << 10
 
 
-def is_damage(error: sqlite3.DatabaseError) -> bool:
-    return not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
+def is_damage(error: Exception) -> bool:
+    """A UnicodeDecodeError is SQLite quoting a garbled schema."""
+    name = getattr(error, "sqlite_errorname", "")
+    is_sqlite = isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError)
+    return is_sqlite and not name.startswith(_NOT_DAMAGE)
+
+
+def is_current(db: sqlite3.Connection) -> bool:
+    """Whether this boot built the catalog. Raises if its summary or schema is not today's."""
+    summary = db.execute(
+        """SELECT boot_id, num_chunks, num_bytes, num_evictions FROM summary
+        WHERE NOT EXISTS (SELECT kept_ns FROM chunks WHERE false)"""
+    ).fetchall()
+    if [list(map(type, row)) for row in summary] != [[str, int, int, int]]:
+        raise sqlite3.DatabaseError("its summary is malformed")
+    return bool(summary[0][0] == _BOOT_ID and summary[0][3] >= 0)
 
 
 class Catalog:
@@ -54,6 +72,7 @@ class Catalog:
             # SQLite would make it readable by all. The journal inherits this mode.
             with opened(path, os.O_WRONLY | os.O_CREAT):
                 pass
+        self._directory = path.parent
         self._db = sqlite3.connect(path, timeout=timeout_s, isolation_level=None)
 
     def close(self) -> None:
@@ -62,61 +81,60 @@ class Catalog:
     def check(self) -> None:
         """Readies the connection, and raises if the catalog must be rebuilt."""
         self._configure()
-        if self._db.execute(_IS_CURRENT, [_BOOT_ID]).fetchall() != [(1,)]:
+        if not is_current(self._db):
             raise sqlite3.DatabaseError("the catalog is from an earlier boot")
 
     def build(self, rows: Iterable[Row]) -> None:
         """Fills an empty file in one transaction, so that nobody sees half a catalog."""
         self._configure()
-        self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA}")
-        self._db.execute("INSERT INTO summary VALUES (?, 0, 0, 0)", [_BOOT_ID])
+        with self._noticing_no_room():
+            self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA}")
+        self._write("INSERT INTO summary VALUES (?, 0, 0, 0)", _BOOT_ID)
         remaining = iter(rows)
         while batch := list(islice(remaining, 2048)):
             self.add(batch)
-        self._db.execute("COMMIT")
+        self._write("COMMIT")
 
     def add(self, rows: Sequence[Row]) -> None:
-        self._db.execute(
+        self._write(
             """INSERT INTO chunks (key, length, used_ns)
             SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),
                 json_extract(value, '$[2]') FROM json_each(?) WHERE true
             ON CONFLICT (key) DO UPDATE
             SET length = excluded.length, used_ns = max(used_ns, excluded.used_ns)""",
-            [json.dumps(rows)],
+            json.dumps(rows),
         )
 
     def mark_used(self, used_ns: dict[str, int]) -> None:
-        self._db.execute(
+        self._write(
             """INSERT INTO chunks (key, length, used_ns) SELECT chunks.key, length, value
             FROM json_each(?) AS uses CROSS JOIN chunks USING (key) WHERE value > used_ns
             ON CONFLICT (key) DO UPDATE SET used_ns = excluded.used_ns""",
-            [json.dumps(used_ns)],
+            json.dumps(used_ns),
         )
 
     def keep(self, kept_ns: dict[str, int]) -> None:
         """Dates each chunk by the latest time that it was ever given here, past or future."""
-        self._db.execute(
+        self._write(
             """INSERT INTO chunks (key, kept_ns) SELECT chunks.key, max(kept_ns, value)
             FROM json_each(?) AS uses CROSS JOIN chunks USING (key) WHERE true
             ON CONFLICT (key) DO UPDATE
             SET used_ns = excluded.kept_ns, kept_ns = excluded.kept_ns""",
-            [json.dumps(kept_ns)],
+            json.dumps(kept_ns),
         )
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._db.execute(
-            "DELETE FROM chunks WHERE key IN (SELECT value FROM json_each(?))", [json.dumps(keys)]
-        )
+        query = "DELETE FROM chunks WHERE key IN (SELECT value FROM json_each(?))"
+        self._write(query, json.dumps(keys))
 
     def count_evictions(self, count: int) -> None:
-        self._db.execute("UPDATE summary SET num_evictions = num_evictions + ?", [count])
+        self._write("UPDATE summary SET num_evictions = num_evictions + ?", count)
 
     def keys(self, prefix: str, after: str, count: int) -> list[str]:
         query = "SELECT key FROM chunks WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
         rows = self._db.execute(query, [max(prefix, after), f"{prefix}~", count]).fetchall()
-        if not all(KEY.fullmatch(key) for (key,) in rows):
-            raise sqlite3.DatabaseError("the catalog holds a malformed row")
-        return [key for (key,) in rows]
+        check_keys(keys := [key for (key,) in rows])
+        return keys
 
     def totals(self) -> tuple[int, int]:
         """Returns the number of chunks, and their bytes."""
@@ -131,39 +149,66 @@ class Catalog:
             [count, skip],
         )
         rows = json.loads(text)
-        if any(
-            list(map(type, row)) != [int, str, int] or not KEY.fullmatch(row[1]) for row in rows
-        ):
-            raise sqlite3.DatabaseError("the catalog holds a malformed row")
+        check_keys(row[1] if list(map(type, row)) == [int, str, int] else None for row in rows)
         return [(key, length) for _, key, length in sorted(rows)]
 
     def _configure(self) -> None:
         # Without spills, readers are shut out only while a commit copies its pages.
         self._db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF")
 
+    def _write(self, statement: str, *parameters: str | int) -> None:
+        with self._noticing_no_room():
+            self._db.execute(statement, parameters)
 
-def snapshot(path: Path) -> sqlite3.Connection:
-    """Copies the catalog to memory, where a slow check holds up no writer. Needs the lock."""
-    copy = sqlite3.connect(":memory:")
-    with closing(sqlite3.connect(path)) as source:
-        source.execute("SELECT * FROM summary").fetchall()  # A backup would retry for ever.
-        source.backup(copy)
-    return copy
+    @contextmanager
+    def _noticing_no_room(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name == "SQLITE_FULL":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            # These hide a spent quota or a lack of inodes. Another file meets the real error.
+            if name in ("SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN"):
+                with tempfile.TemporaryFile(dir=self._directory) as file:
+                    file.write(bytes(_JOURNAL_BYTES))
+            raise
 
 
-def verified_lengths(db: sqlite3.Connection) -> dict[str, int] | None:
-    """Returns each key's length, or None if the next user rebuilds anyway. Raises on damage."""
-    if db.execute(_IS_CURRENT, [_BOOT_ID]).fetchall() == [(0,)]:
-        return None
-    if db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
-        raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-    totals = db.execute("SELECT count(*), coalesce(sum(length), 0) FROM chunks").fetchall()
-    if db.execute("SELECT num_chunks, num_bytes FROM summary").fetchall() != totals:
-        raise sqlite3.DatabaseError("its totals are wrong")
-    lengths = dict(db.execute("SELECT key, length FROM chunks"))
-    if not all(KEY.fullmatch(str(key)) for key in lengths):
+def check_keys(keys: Iterable[object]) -> None:
+    if not all(KEY.fullmatch(str(key)) for key in keys):
         raise sqlite3.DatabaseError("it holds a malformed row")
-    return lengths
+
+
+def change(
+    files: Files, step: Callable[[Catalog], _T], timeout_s: float, closed: threading.Event
+) -> _T:
+    """Runs a step under the directory's lock. Damage brings a rebuild, and the step again."""
+
+    def rows() -> Iterator[Row]:
+        for key, status in files.scan():
+            if closed.is_set():
+                raise InterruptedError("the tier was closed during a rebuild")
+            yield key, status.st_size, status.st_mtime_ns
+
+    with files.locked(timeout_s):
+        try:
+            with closing(Catalog(files.catalog, timeout_s)) as catalog:
+                catalog.check()
+                return step(catalog)
+        except FileNotFoundError:  # Something was deleted during the step.
+            files.make_directories()
+        except Exception as error:
+            if not is_damage(error):
+                raise
+        files.remove_catalog()
+        with closing(Catalog(files.catalog, timeout_s)) as catalog:
+            try:
+                catalog.build(rows())
+            except OSError:
+                files.remove_catalog()  # An empty one would count as corrupt.
+                raise
+            return step(catalog)
 
 
 class CatalogReader:
@@ -199,7 +244,9 @@ class CatalogReader:
                     self._disconnect()
                     # Read-only, or it could take a successor's journal for its own and undo it.
                     uri = f"{self._path.as_uri()}?mode=ro"
-                    self._db = sqlite3.connect(uri, 0.002, uri=True, check_same_thread=False)
+                    self._db = sqlite3.connect(
+                        uri, timeout=0.002, uri=True, check_same_thread=False
+                    )
                     self._inode = inode
                 rows = self._db.execute(query, parameters).fetchall()
             except (FileNotFoundError, UnicodeDecodeError, sqlite3.DatabaseError):

@@ -15,13 +15,16 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvferry.tiers.interface import ALIGNMENT, KEY_PATTERN
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+# These cost one chunk. On a dead disk, removing that chunk fails too. A direct read reports a bad
+# sector as ENODATA or EILSEQ, and ext4 and XFS report a damaged inode as EUCLEAN or EBADMSG.
+_UNREADABLE = (errno.EIO, errno.ENODATA, errno.EILSEQ, errno.EUCLEAN, errno.EBADMSG, errno.EACCES)
 KEY = re.compile(KEY_PATTERN)
 _IN_TRANSIT = re.compile(rf"({KEY_PATTERN})\.[0-9a-f]{{16}}")
 
@@ -53,13 +56,11 @@ class Files:
     def probe_direct_io(self) -> None:
         """Writes a page, since some file systems accept O_DIRECT and then refuse the transfer."""
         path = self._new_transit_path(f"{0:016}-{0:032}")
+        flags = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
         try:
-            with opened(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT) as fd:
+            with ignoring([errno.EINVAL]), opened(path, flags) as fd:
                 os.write(fd, mmap.mmap(-1, ALIGNMENT))
-            self._direct_flag = os.O_DIRECT
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
+                self._direct_flag = os.O_DIRECT
         finally:
             path.unlink(missing_ok=True)
 
@@ -101,34 +102,25 @@ class Files:
 
     def read(self, key: str, buffer: memoryview) -> int | None:
         """Returns the length, None for a missing chunk, or 0 for a plainly damaged one."""
-        try:
-            with opened(self.path(key), os.O_RDONLY | self._direct_flag) as fd:
+        flags = os.O_RDONLY | self._direct_flag
+        with suppress(FileNotFoundError):
+            with ignoring(_UNREADABLE), opened(self.path(key), flags) as fd:
                 # If eviction has just chosen this file, the open descriptor still reads it.
                 _try_lock(fd, fcntl.LOCK_SH)
                 length = os.fstat(fd).st_size
-                if length % ALIGNMENT or length > len(buffer):
-                    return 0
-                return length if os.readv(fd, [buffer[:length]]) == length else 0
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            # One bad sector should cost one chunk. On a dead disk, removing it fails too.
-            if error.errno != errno.EIO:
-                raise
+                if length % ALIGNMENT == 0 and length <= len(buffer):
+                    return length if os.readv(fd, [buffer[:length]]) == length else 0
             return 0
+        return None
 
     def head(self, key: str) -> bytes | None:
         """Returns the first page, None for a missing chunk, or nothing for an unreadable one."""
-        try:
-            with opened(self.path(key), os.O_RDONLY) as fd:
+        with suppress(FileNotFoundError):
+            with ignoring(_UNREADABLE), opened(self.path(key), os.O_RDONLY) as fd:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
                 return os.read(fd, ALIGNMENT)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
             return b""
+        return None
 
     def create(self, key: str, length: int, stack: ExitStack) -> tuple[Path, int]:
         """Reserves room as a file in transit, which counts as in use until `stack` closes."""
@@ -151,6 +143,10 @@ class Files:
                 with suppress(FileNotFoundError):
                     yield match[1], path, path.stat().st_size
 
+    def remove_catalog(self) -> None:
+        self.catalog.unlink(missing_ok=True)
+        Path(f"{self.catalog}-journal").unlink(missing_ok=True)
+
     def recorded_size(self) -> int | None:
         try:
             return int((self.root / "size").read_bytes())
@@ -163,7 +159,7 @@ class Files:
             os.ftruncate(fd, os.write(fd, b"%20d\n" % num_bytes))
 
     def mark_cleared(self, namespace: str | None) -> None:
-        # The time is an empty file's mtime, which a full disk still has room for.
+        # The time is an empty file's mtime, which needs no block of a full disk.
         now = time.time_ns()
         with opened(self.root / f"cleared.{namespace or 'all'}", os.O_WRONLY | os.O_CREAT) as fd:
             os.utime(fd, ns=(now, now))
@@ -181,11 +177,19 @@ class Files:
 
 
 def in_use(path: Path | str) -> bool:
+    with ignoring([errno.ENOENT, *_UNREADABLE]), opened(path, os.O_RDONLY) as fd:
+        return not _try_lock(fd, fcntl.LOCK_EX)
+    return False
+
+
+@contextmanager
+def ignoring(codes: Container[int | None]) -> Iterator[None]:
+    """Abandons the block, without an error, at an OSError with one of these numbers."""
     try:
-        with opened(path, os.O_RDONLY) as fd:
-            return not _try_lock(fd, fcntl.LOCK_EX)
-    except FileNotFoundError:
-        return False
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
 
 
 @contextmanager

@@ -1,5 +1,6 @@
-"""Keeps a disk tier within its size. Everything here runs under the directory's lock."""
+"""Keeps a disk tier within its size. Whatever takes a catalog runs under the directory's lock."""
 
+import logging
 import os
 import shutil
 import time
@@ -7,6 +8,8 @@ from collections.abc import Collection, Sequence
 
 from kvferry.tiers.disk.catalog import Catalog
 from kvferry.tiers.disk.files import Files, in_use
+
+logger = logging.getLogger(__name__)
 
 MIN_SIZE = 1 << 20
 # These cover the file system's own blocks, and what directories and the catalog grow by.
@@ -41,58 +44,77 @@ def settle(files: Files, catalog: Catalog, keys: Sequence[str] = ()) -> int:
     return num_bytes
 
 
-def make_room(
-    files: Files, catalog: Catalog, size: int, lengths: Sequence[int], spare: Collection[str]
-) -> int:
-    """Evicts for new files of these lengths, and returns how many of the first ones now fit."""
-    costs = [length + _BYTES_PER_FILE for length in lengths]
-    deadline = time.monotonic() + _EVICTION_BUDGET_S
-    num_spared = 0
-    retired: list[str] = []
-    while True:
-        in_transit = settle(files, catalog, retired)
-        if retired:
-            catalog.count_evictions(len(retired))
-        num_chunks, num_bytes = catalog.totals()
-        stored = num_bytes + num_chunks * _BYTES_PER_FILE
-        room = size - stored - in_transit - _overhead(files)
-        writable = min(room, _free_bytes(files, size) - in_transit)
-        # What would not fit in an empty directory evicts nothing.
-        while costs and sum(costs) > writable + stored:
-            costs.pop()
-        room = writable if costs else room
-        excess = sum(costs) - room
-        if excess <= 0 or time.monotonic() > deadline:
-            break
-        if not (victims := catalog.victims(64, skip=num_spared)):
-            break
-        retired = []
-        for key, length in victims:
-            if excess <= 0:
+class Space:
+    """A directory has one size: the one that the last user to start gave."""
+
+    def __init__(self, files: Files, size: int | None) -> None:
+        self._files, self._size = files, size
+        self._is_new = size is not None
+
+    def size(self) -> int | None:
+        return self._size if self._is_new else self._files.recorded_size() or self._size
+
+    def capacity(self, used_bytes: int) -> int:
+        """Returns the size, or less if the file system cannot give that much."""
+        size = self.size() or default_size(self._files)
+        return min(size, used_bytes + max(0, self._free_bytes(size)))
+
+    def make_room(
+        self, catalog: Catalog, lengths: Sequence[int] = (), spare: Collection[str] = ()
+    ) -> int:
+        """Evicts for new files of these lengths, and returns how many of the first ones now fit."""
+        self._record_size()
+        files, size = self._files, self.size() or default_size(self._files)
+        costs = [length + _BYTES_PER_FILE for length in lengths]
+        deadline = time.monotonic() + _EVICTION_BUDGET_S
+        num_spared = 0
+        retired: list[str] = []
+        while True:
+            in_transit = settle(files, catalog, retired)
+            if retired:
+                catalog.count_evictions(len(retired))
+            num_chunks, num_bytes = catalog.totals()
+            stored = num_bytes + num_chunks * _BYTES_PER_FILE
+            room = size - stored - in_transit - self._overhead()
+            writable = min(room, self._free_bytes(size) - in_transit)
+            # What would not fit in an empty directory evicts nothing.
+            while costs and sum(costs) > writable + stored:
+                costs.pop()
+            room = writable if costs else room
+            excess = sum(costs) - room
+            if excess <= 0 or time.monotonic() > deadline:
                 break
-            if key in spare or in_use(files.path(key)):
-                num_spared += 1
-            else:
-                files.retire(key)
-                retired.append(key)
-                excess -= length + _BYTES_PER_FILE
-    while costs and sum(costs) > room:
-        costs.pop()
-    return len(costs)
+            if not (victims := catalog.victims(64, skip=num_spared)):
+                break
+            retired = []
+            for key, length in victims:
+                if excess <= 0:
+                    break
+                if key in spare or in_use(files.path(key)):
+                    num_spared += 1
+                else:
+                    files.retire(key)
+                    retired.append(key)
+                    excess -= length + _BYTES_PER_FILE
+        while costs and sum(costs) > room:
+            costs.pop()
+        return len(costs)
 
+    def _record_size(self) -> None:
+        recorded = self._files.recorded_size()
+        if self._size is not None and (self._is_new or recorded is None):
+            self._files.record_size(self._size)
+            self._is_new = False
+            if recorded not in (None, self._size):
+                message = "The size of %s changes from %d to %d bytes, for all that use it."
+                logger.warning(message, self._files.root, recorded, self._size)
 
-def capacity(files: Files, size: int, used_bytes: int) -> int:
-    """Returns the size, or less if the file system cannot give that much. Needs no lock."""
-    return min(size, used_bytes + max(0, _free_bytes(files, size)))
+    def _overhead(self) -> int:
+        # A journal holds each of the catalog's pages at most once.
+        directories = self._files.chunks.stat().st_size + self._files.transit.stat().st_size
+        return _FIXED_BYTES + directories + 2 * self._files.catalog.stat().st_size
 
-
-def _overhead(files: Files) -> int:
-    # A journal holds each of the catalog's pages at most once.
-    directories = files.chunks.stat().st_size + files.transit.stat().st_size
-    return _FIXED_BYTES + directories + 2 * files.catalog.stat().st_size
-
-
-def _free_bytes(files: Files, size: int) -> int:
-    """Returns what the file system can give while it keeps a margin for other programs."""
-    total, _, free = shutil.disk_usage(files.root)
-    return free - min(total // 20, 1 << 30) if total else size
+    def _free_bytes(self, size: int) -> int:
+        """Returns what the file system can give while it keeps a margin for other programs."""
+        total, _, free = shutil.disk_usage(self._files.root)
+        return free - min(total // 20, 1 << 30) if total else size

@@ -13,18 +13,18 @@ import os
 import sqlite3
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self, TypeVar
 
 from kvferry.tiers.disk import audit, space
-from kvferry.tiers.disk.catalog import Catalog, CatalogReader, Row, is_damage
-from kvferry.tiers.disk.files import NO_ROOM, Files
+from kvferry.tiers.disk.catalog import Catalog, CatalogReader, Row, change
+from kvferry.tiers.disk.files import NO_ROOM, Files, ignoring
 from kvferry.tiers.disk.location import locate, unwritable
+from kvferry.tiers.disk.uses import Uses, stamp
 from kvferry.tiers.interface import Entry, Tier, Usage, Value
 from kvferry.tiers.settings import ConfigError, Settings, Size, format_size
 from kvferry.tiers.url import TierUrl
@@ -36,8 +36,6 @@ _LOCK_TIMEOUT_S = 5.0
 _BRIEF_TIMEOUT_S = 0.25
 _START_UP_WAIT_S = 2.0
 _USE_DELAY_S = 0.25
-_MAX_UNRECORDED_LOOKUPS = 1024
-_USES_PER_COMMIT = 128
 _MAX_OPEN_FILES = 64
 _REMOVALS_PER_HOLD = 64
 _YIELD_S = 0.002
@@ -64,12 +62,11 @@ class DiskTier(Tier):
         size = read_size(url)
         self._files = Files(locate(url))
         self._attached = attached
-        self._size = None if attached else size
-        self._size_is_new = self._size is not None
+        self._space = space.Space(self._files, None if attached else size)
         try:
             if attached and not self._files.root.is_dir():
                 raise ConfigError(f"Tier {url} does not exist: there is no {self._files.root}.")
-            with _unless_full():
+            with ignoring(NO_ROOM):
                 self._files.make_directories()
                 self._files.check_writable()
                 self._files.probe_direct_io()
@@ -77,8 +74,7 @@ class DiskTier(Tier):
             raise unwritable(url, error.filename or self._files.root, error) from None
         self._reader = CatalogReader(self._files.catalog)
         self._usage = (0, 0)
-        self._lookups: deque[tuple[dict[str, int], bool]] = deque(maxlen=_MAX_UNRECORDED_LOOKUPS)
-        """Times of use that are yet to be recorded, and whether they came from `keep`."""
+        self._uses = Uses()
         self._started, self._wake, self._closed = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._tend, name="kvferry-disk", daemon=True)
         self._thread.start()
@@ -91,18 +87,18 @@ class DiskTier(Tier):
     def contains(self, keys: Sequence[str]) -> list[bool]:
         found = self._reader.find(keys)
         # After a failure every key is recorded, which leads the other thread to the damage.
-        uses = {key: ns for key, ns in _stamp(keys).items() if found is None or key in found}
+        uses = {key: ns for key, ns in stamp(keys).items() if found is None or key in found}
         if found is None:
             found = {key for key in keys if self._files.length(key)}
         if uses:
-            self._lookups.append((uses, False))
+            self._uses.note(uses, is_keep=False)
             self._wake.set()
         return [key in found for key in keys]
 
     def keep(self, keys: Sequence[str], offsets_s: Sequence[float]) -> None:
-        now_ns = _stamp(keys)
+        now_ns = stamp(keys)
         times = {key: now_ns[key] + int(s * 1e9) for key, s in zip(keys, offsets_s, strict=True)}
-        self._lookups.append((times, True))
+        self._uses.note(times, is_keep=True)
         self._wake.set()
 
     def read(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int]:
@@ -119,11 +115,11 @@ class DiskTier(Tier):
         self, keys: Sequence[str], values: Sequence[Value], *, age_s: float = 0.0
     ) -> list[bool | None]:
         began_ns = time.time_ns() - int(age_s * 1e9)
-        by_key, used_ns = dict(zip(keys, values, strict=True)), _stamp(keys)
+        by_key, used_ns = dict(zip(keys, values, strict=True)), stamp(keys)
         rows = [(key, sum(map(len, value)), used_ns[key]) for key, value in by_key.items()]
         stored: set[str] = set()
         for start in range(0, len(rows), _MAX_OPEN_FILES):
-            with _unless_full():
+            with ignoring(NO_ROOM):
                 stored.update(self._write(rows[start : start + _MAX_OPEN_FILES], by_key, began_ns))
         cleared = self._cleared([key for key in keys if key not in stored], began_ns)
         return [None if key in cleared else key in stored for key in keys]
@@ -134,11 +130,10 @@ class DiskTier(Tier):
     def usage(self) -> Usage:
         # While a commit or a rebuild shuts readers out, the last answer stands.
         used_bytes, num_evictions = self._usage = self._reader.usage() or self._usage
-        size = self._size if self._size_is_new else self._files.recorded_size() or self._size
         try:
-            size = space.capacity(self._files, size or space.default_size(self._files), used_bytes)
+            size: int | None = self._space.capacity(used_bytes)
         except FileNotFoundError:  # The directory was removed. The next write makes it again.
-            used_bytes = 0
+            used_bytes, size = 0, self._space.size()
             self._usage = (0, num_evictions)
         return Usage(used_bytes, size, num_evictions)
 
@@ -146,20 +141,21 @@ class DiskTier(Tier):
         prefix = f"{namespace}-" if namespace else ""
         if namespace is not None:
             self._files.path(f"{namespace}-{0:032}")  # Checks it, since it becomes a file's name.
-        with self._files.locked(_LOCK_TIMEOUT_S):
-            self._files.mark_cleared(namespace)
         count = 0
-        doomed = (key for key, _ in self._files.scan() if key.startswith(prefix))
-        while keys := list(islice(doomed, _REMOVALS_PER_HOLD)):
-            self.delete(keys)
-            count += len(keys)
-            time.sleep(_YIELD_S)  # The lock has no queue, so writers would never get it.
+        try:
+            self._mark_cleared(namespace)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            count = self._delete_all(prefix)  # This frees an inode for the mark.
+            self._mark_cleared(namespace)
+        count += self._delete_all(prefix)
         # Dead writers' files hold KV too, and rows whose files had gone would answer lookups.
         page = partial(Catalog.keys, prefix=prefix, count=16 * _REMOVALS_PER_HOLD)
         after = ""
-        with _unless_full():
-            self._change(partial(space.settle, self._files), _LOCK_TIMEOUT_S)
-            while keys := self._change(partial(page, after=after), _LOCK_TIMEOUT_S):
+        with ignoring(NO_ROOM):
+            self._change(partial(space.settle, self._files))
+            while keys := self._change(partial(page, after=after)):
                 self._remove(keys, (), _LOCK_TIMEOUT_S)
                 after = keys[-1]
         return count
@@ -171,11 +167,19 @@ class DiskTier(Tier):
 
     def check_catalog(self, repair: bool) -> list[str]:
         problems = audit.find_problems(self._files, _LOCK_TIMEOUT_S)
-        if repair:
-            if problems:
-                with self._files.locked(_LOCK_TIMEOUT_S):
-                    self._files.catalog.unlink(missing_ok=True)
-            self._change(partial(space.settle, self._files), _LOCK_TIMEOUT_S)
+        if not repair:
+            return problems
+        if problems:
+            with self._files.locked(_LOCK_TIMEOUT_S):
+                self._files.remove_catalog()
+        with ignoring(NO_ROOM):
+            self._change(partial(space.settle, self._files))
+            return problems
+        logger.warning(
+            "The disk is too full to rebuild the catalog of %s, so lookups use the files instead. "
+            "Free some space, and the next store or repair rebuilds it.",
+            self._files.root,
+        )
         return problems
 
     def close(self) -> None:
@@ -183,6 +187,19 @@ class DiskTier(Tier):
         self._wake.set()
         self._thread.join()
         self._reader.close()
+
+    def _mark_cleared(self, namespace: str | None) -> None:
+        with self._files.locked(_LOCK_TIMEOUT_S):
+            self._files.mark_cleared(namespace)
+
+    def _delete_all(self, prefix: str) -> int:
+        count = 0
+        doomed = (key for key, _ in self._files.scan() if key.startswith(prefix))
+        while keys := list(islice(doomed, _REMOVALS_PER_HOLD)):
+            self.delete(keys)
+            count += len(keys)
+            time.sleep(_YIELD_S)  # The lock has no queue, so writers would never get it.
+        return count
 
     def _cleared(self, keys: Sequence[str], since_ns: int) -> set[str]:
         namespaces = {key.partition("-")[0] for key in keys}
@@ -193,11 +210,11 @@ class DiskTier(Tier):
         present: list[Row] = []
 
         def reserve(catalog: Catalog) -> list[tuple[Row, Path, int]]:
-            self._record_uses(catalog)
+            self._uses.record(catalog)
             present[:] = [row for row in rows if self._files.length(row[0]) == row[1]]
             new = [row for row in rows if row not in present]
             lengths = [length for _, length, _ in new]
-            count = space.make_room(self._files, catalog, self._limit(), lengths, spare=values)
+            count = self._space.make_room(catalog, lengths, spare=values)
             if present:
                 catalog.add(present)
             return [(row, *self._files.create(row[0], row[1], stack)) for row in new[:count]]
@@ -212,13 +229,13 @@ class DiskTier(Tier):
 
         with ExitStack() as stack:
             written: dict[Row, Path] = {}
-            for row, path, fd in self._change(reserve, _LOCK_TIMEOUT_S):
-                with _unless_full():
+            for row, path, fd in self._change(reserve):
+                with ignoring(NO_ROOM):
                     # A write to a file comes up short only when the disk fills.
                     if os.writev(fd, values[row[0]]) == row[1]:
                         written[row] = path
             if written:
-                self._change(publish, _LOCK_TIMEOUT_S)
+                self._change(publish)
         return [key for key, _, _ in (*present, *written)]
 
     def _remove(self, keys: Sequence[str], doomed: Sequence[str], timeout_s: float) -> None:
@@ -231,7 +248,7 @@ class DiskTier(Tier):
 
         if not keys:
             return
-        with _unless_full():
+        with ignoring(NO_ROOM):
             self._change(remove, timeout_s)
             return
         # A rename or a rebuild needs room. A row that outlives its file costs only a miss.
@@ -239,101 +256,25 @@ class DiskTier(Tier):
             for key in doomed:
                 Path(self._files.path(key)).unlink(missing_ok=True)
 
-    def _limit(self) -> int:
-        """Returns the directory's size: the one that the last user to start gave."""
-        recorded = self._files.recorded_size()
-        if self._size is not None and (self._size_is_new or recorded is None):
-            self._files.record_size(self._size)
-            self._size_is_new = False
-            if recorded not in (None, self._size):
-                message = "The size of %s changes from %d to %d bytes, for all that use it."
-                logger.warning(message, self._files.root, recorded, self._size)
-            return self._size
-        return recorded or space.default_size(self._files)
-
-    def _record_uses(self, catalog: Catalog) -> None:
-        uses: dict[str, int] = {}
-        kept: dict[str, int] = {}
-        for _ in range(len(self._lookups)):
-            times, is_keep = self._lookups.popleft()
-            if is_keep:
-                for key, ns in times.items():
-                    kept[key] = max(ns, kept.get(key, ns))
-                    uses.pop(key, None)
-            else:
-                uses.update(times)
-        with _unless_full():
-            for record, times in ((catalog.keep, kept), (catalog.mark_used, uses)):
-                items = list(times.items())
-                for start in range(0, len(items), _USES_PER_COMMIT):
-                    record(dict(items[start : start + _USES_PER_COMMIT]))
-
     def _tend(self) -> None:
         """Does what start-up and lookups must not wait for. Faults surface in `write`."""
-
-        def trim(catalog: Catalog) -> None:
-            space.make_room(self._files, catalog, self._limit(), lengths=[], spare=())
-
         if not self._attached:
             with suppress(OSError, sqlite3.Error):
-                self._change(trim, _LOCK_TIMEOUT_S)
+                self._change(self._space.make_room)
         self._started.set()
         last_round = False
         while not last_round:
             self._wake.wait()
-            last_round = self._closed.wait(_USE_DELAY_S)
+            self._closed.wait(_USE_DELAY_S)
             self._wake.clear()
+            last_round = self._closed.is_set()  # A later `close` wakes it again.
             try:
-                if self._lookups:
-                    self._change(self._record_uses, _BRIEF_TIMEOUT_S)
+                if self._uses:
+                    self._change(self._uses.record, _BRIEF_TIMEOUT_S)
             except TimeoutError:
                 self._wake.set()
             except (OSError, sqlite3.Error):
                 pass
-            if self._closed.is_set():
-                self._wake.set()
 
-    def _change(self, step: Callable[[Catalog], _T], timeout_s: float) -> _T:
-        """Runs a step under the directory's lock, on a catalog that is rebuilt if need be."""
-        path = self._files.catalog
-        with self._files.locked(timeout_s):
-            try:
-                with closing(Catalog(path, timeout_s)) as catalog:
-                    catalog.check()
-                    return step(catalog)
-            except sqlite3.DatabaseError as error:
-                if not is_damage(error):
-                    raise
-            except (FileNotFoundError, UnicodeDecodeError):
-                # Something was deleted during the step, or SQLite quoted a garbled schema.
-                self._files.make_directories()
-            path.unlink(missing_ok=True)
-            Path(f"{path}-journal").unlink(missing_ok=True)
-            with closing(Catalog(path, timeout_s)) as catalog:
-                catalog.build(self._scan())
-                return step(catalog)
-
-    def _scan(self) -> Iterator[Row]:
-        for key, status in self._files.scan():
-            if self._closed.is_set():
-                raise InterruptedError("the tier was closed during a rebuild")
-            yield key, status.st_size, status.st_mtime_ns
-
-
-def _stamp(keys: Sequence[str]) -> dict[str, int]:
-    """Dates each key a nanosecond before the previous one, so that tails are evicted first."""
-    now = time.time_ns()
-    return {key: now - position for position, key in enumerate(keys)}
-
-
-@contextmanager
-def _unless_full() -> Iterator[None]:
-    """Abandons the block, without an error, if the disk is full."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-    except sqlite3.OperationalError as error:
-        if getattr(error, "sqlite_errorname", "") != "SQLITE_FULL":
-            raise
+    def _change(self, step: Callable[[Catalog], _T], timeout_s: float | None = None) -> _T:
+        return change(self._files, step, timeout_s or _LOCK_TIMEOUT_S, self._closed)
