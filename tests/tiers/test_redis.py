@@ -128,6 +128,7 @@ class TestCluster(TierContract):
     [
         ("redis://", "host:port"),
         ("redis://127.0.0.1:0", "host:port"),
+        ("redis://127.0.0..1:PORT", "host:port"),
         ("redis://127.0.0.1,127.0.0.1:PORT", "host:port"),
         ("redis://127.0.0.1:PORT/cache", "/NUMBER"),
         ("redis://127.0.0.1:PORT/1?db=2", "Remove one"),

@@ -243,6 +243,15 @@ def test_a_write_in_flight_counts_against_other_engines(monkeypatch, maxmemory, 
         assert sum(stored) <= bool(maxmemory)
 
 
+def test_engines_that_reach_one_server_by_different_names_count_each_other(monkeypatch):
+    with RedisServer("--maxmemory", 10 * MIB) as server:
+        first, stored = open_tier(server), []
+        second = TierUrl.parse(f"redis+unix://{server.socket_path}").open()
+        interrupt(monkeypatch, lambda c: c.payload, lambda: stored.extend(store(second, 3, 4)))
+        assert store(first, 1, 2) == [True, True]
+        assert stored[-1] is False
+
+
 def test_a_dead_writers_claim_lapses():
     with RedisServer("--maxmemory", 64 * MIB) as server:
         tier, client = open_tier(server), server.client()

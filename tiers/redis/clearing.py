@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from kvferry.tiers.interface import KEY_PATTERN
 from kvferry.tiers.redis.nodes import Nodes
-from kvferry.tiers.redis.pipeline import Command
+from kvferry.tiers.redis.pipeline import Command, script
 from kvferry.tiers.redis.replies import Refusal
 from kvferry.tiers.redis.room import Room
 
@@ -41,7 +41,7 @@ class Clearing:
 
     def cleared_since(self, namespaces: set[str], began: float) -> set[str]:
         """Returns those that were cleared since `began`, a reading of `time.monotonic`."""
-        commands = [self._script(_MICROSECONDS_SINCE_MARK, name) for name in namespaces]
+        commands = [script(_MICROSECONDS_SINCE_MARK, [self._marks], n.encode()) for n in namespaces]
         replies = self._nodes.run(commands)
         age_us = (time.monotonic() - began) * 1e6
         # A mark from the future means that the clock was set back. It must stop no store.
@@ -54,9 +54,9 @@ class Clearing:
     def clear(self, namespace: str | None) -> int:
         if namespace is not None and not re.fullmatch(KEY_PATTERN, f"{namespace}-{0:032}"):
             raise ValueError(f"{namespace!r} is not a namespace")
-        count = 0
+        mark, count = script(_MARK, [self._marks], (namespace or "all").encode()), 0
         for _ in range(2):  # A full server takes the mark only once the values have gone.
-            is_marked = self._nodes.run([self._script(_MARK, namespace or "all")]) == [1]
+            is_marked = self._nodes.run([mark]) == [1]
             for names in self.names(namespace, staging=True):
                 self.delete(names)
             count += sum(self.delete(names) for names in self.names(namespace))
@@ -80,6 +80,3 @@ class Clearing:
             if isinstance(reply, Refusal):
                 raise ConnectionError(f"a key could not be deleted: {' '.join(reply)}")
         return replies.count(1)
-
-    def _script(self, script: bytes, field: str) -> Command:
-        return Command(self._marks, (b"EVAL", script, b"1", self._marks, field.encode()))

@@ -11,7 +11,7 @@ retries within a call, and cannot read into a buffer.
 import ssl
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -46,6 +46,7 @@ class Nodes:
         self._clients: dict[str, redis.Redis] = {}
         self._informants = [self._seed]  # Whom to ask for the slot map. The last to fail is last.
         self._owners: list[str] | None = None  # A node for each slot, or the one server.
+        self.is_cluster = False
 
     def group(self, keys: Sequence[bytes]) -> dict[str, list[int]]:
         """Returns the positions of the keys that each node holds."""
@@ -57,9 +58,7 @@ class Nodes:
         groups = defaultdict(list)
         for index, key in enumerate(keys):
             groups[owners[key_slot(key)]].append(index)
-        if "" in groups:
-            self._owners = None
-            raise ConnectionError("the cluster has slots that no node serves")
+        self._require_served(groups)
         return groups
 
     def run(self, commands: Sequence[Command], follow_redirects: bool = True) -> list[Reply]:
@@ -82,9 +81,7 @@ class Nodes:
 
     def primaries(self) -> list[str]:
         owners = self._owners = self._owners or self._discover()
-        if "" in (nodes := set(owners)):
-            self._owners = None
-            raise ConnectionError("the cluster has slots that no node serves")
+        self._require_served(nodes := set(owners))
         return sorted(nodes)
 
     def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
@@ -139,11 +136,16 @@ class Nodes:
                 results += [(node, index, reply) for index, reply in pairs]
         return results
 
+    def _require_served(self, owners: Container[str]) -> None:
+        if "" in owners:
+            self._owners = None
+            raise ConnectionError("the cluster has slots that no node serves")
+
     def _discover(self) -> list[str]:
         informant = self._informants[0]
-        if not self.info(informant, "cluster").get("cluster_enabled"):
-            if informant != self._seed:
-                self._informants = [self._seed]
+        self.is_cluster = bool(self.info(informant, "cluster").get("cluster_enabled"))
+        if not self.is_cluster:
+            self._informants = [self._seed]
             return [self._seed]
         if "path" in self._settings:
             raise SetupError("a cluster needs redis://host:port, not a unix socket")

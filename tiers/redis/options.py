@@ -51,7 +51,7 @@ def connection_settings(url: TierUrl, options: Options) -> dict[str, Any]:
             raise ConfigError(f"Tier {url}: write redis+unix:///path/to/socket, with 3 slashes.")
         return settings | {"connection_class": redis.UnixDomainSocketConnection, "path": url.path}
     path = re.fullmatch(r"/?([0-9]{0,9})/?", url.path)
-    if not path or not re.fullmatch(r"[\w.:%-]+", url.host) or url.port == 0:
+    if not path or not _is_host(url.host) or url.port == 0:
         raise ConfigError(f"Tier {url}: write {url.scheme}://host:port, then /NUMBER for a db.")
     if path[1]:
         if options.db is not None:
@@ -59,6 +59,14 @@ def connection_settings(url: TierUrl, options: Options) -> dict[str, Any]:
         settings["db"] = int(path[1])
     settings |= {"host": url.host, "port": url.port or 6379}
     return settings | _tls_settings(url, options) if isinstance(options, TlsOptions) else settings
+
+
+def _is_host(text: str) -> bool:
+    try:
+        text.encode("idna")  # As the resolver does, whose error is no OSError.
+    except UnicodeError:
+        return False
+    return bool(re.fullmatch(r"[\w.:%-]+", text))
 
 
 def _password(url: TierUrl, options: Options) -> str | None:

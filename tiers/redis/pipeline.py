@@ -24,6 +24,11 @@ class Command(NamedTuple):
     """Where the reply goes."""
 
 
+def script(lua: bytes, keys: Sequence[bytes], *arguments: bytes) -> Command:
+    """The keys must share a cluster slot."""
+    return Command(keys[0], (b"EVAL", lua, b"%d" % len(keys), *keys, *arguments))
+
+
 class Pipeline:
     """Sends the first commands at once, so that several nodes can work side by side."""
 

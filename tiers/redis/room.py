@@ -16,7 +16,7 @@ from typing import Any
 from kvferry.tiers.interface import Usage
 from kvferry.tiers.redis.nodes import Nodes
 from kvferry.tiers.redis.options import Options
-from kvferry.tiers.redis.pipeline import Command
+from kvferry.tiers.redis.pipeline import Command, script
 from kvferry.tiers.redis.replies import Reply
 
 LEASE_S = 60
@@ -25,14 +25,15 @@ _REVIEW_S = 1.0
 _SHARE = 0.75  # The rest is for other clients, connection buffers and the allocator's rounding.
 
 # KEYS[1] maps a token to "lapse bytes node". KEYS[2] maps a key to "bytes token".
+# Outside a cluster every claim counts, since engines may know one server by different names.
 _CLAIM = b"""
-local token, node, bytes, lease = unpack(ARGV)
+local token, node, bytes, lease, is_cluster = unpack(ARGV)
 local now, others = tonumber(redis.call('TIME')[1]), 0
 local claims = redis.call('HGETALL', KEYS[1])
 for i = 1, #claims, 2 do
   local lapse, claimed, where = claims[i + 1]:match('(%d+) (%d+) (.*)')
   if tonumber(lapse) < now then redis.call('HDEL', KEYS[1], claims[i])
-  elseif where == node then others = others + claimed end
+  elseif where == node or is_cluster == '0' then others = others + claimed end
 end
 if redis.pcall('HSET', KEYS[1], token, (now + lease) .. ' ' .. bytes .. ' ' .. node) ~= 1 then
   return false
@@ -86,7 +87,7 @@ end
 """
 
 
-def free_bytes(memory: dict[str, Any], has_size: bool) -> int:
+def _free_bytes(memory: dict[str, Any], has_size: bool) -> int:
     """Returns what kvferry may add to a node, given its `INFO memory`."""
     limit = _limit_bytes(memory, has_size)
     return int(limit * _SHARE if _evicts(memory) else limit - memory["used_memory"])
@@ -111,7 +112,8 @@ class Room:
         self._nodes = nodes
         self._options = options
         self._claims = root + b"{room}:claims"
-        self.ledger = root + b"{room}:ledger"
+        self._ledger = root + b"{room}:ledger"
+        self._ledger_ttl = b"%d" % (options.ttl_s + LEASE_S)
         self._next_review = 0.0
 
     def usage(self) -> Usage:
@@ -124,11 +126,16 @@ class Room:
             if time.monotonic() > self._next_review:
                 self._next_review = time.monotonic() + _REVIEW_S
                 self._refund_lost_keys()
-            [total] = self._nodes.run([Command(self.ledger, (b"HGET", self.ledger, b"total"))])
+            [total] = self._nodes.run([Command(self._ledger, (b"HGET", self._ledger, b"total"))])
             free = max(0, capacity - used)
             used = min(used, int(total) if isinstance(total, bytes) else 0)
             capacity = min(size, used + free)
         return Usage(used, capacity, sum(info.get("evicted_keys", 0) for info in nodes))
+
+    def renewal(self) -> list[Command]:
+        """What to send with a renewal of values, since the ledger must outlive them."""
+        renew = Command(self._ledger, (b"EXPIRE", self._ledger, self._ledger_ttl))
+        return [renew] if self._options.size else []
 
     def refund(self, keys: Sequence[bytes]) -> None:
         """Takes deleted keys off the ledger, which others may keep though this URL has no size."""
@@ -140,9 +147,10 @@ class Room:
         """Yields how many of the values, from the first, may be written to the node meanwhile."""
         token = os.urandom(8).hex().encode()
         count = 0
-        others = self._eval(_CLAIM, token, node.encode(), b"%d" % sum(lengths), b"%d" % LEASE_S)
+        numbers = (sum(lengths), LEASE_S, self._nodes.is_cluster)
+        others = self._eval(_CLAIM, token, node.encode(), *(b"%d" % number for number in numbers))
         if isinstance(others, int):
-            free = free_bytes(self._nodes.info(node, "memory"), bool(self._options.size)) - others
+            free = _free_bytes(self._nodes.info(node, "memory"), bool(self._options.size)) - others
             while count < len(keys) and (free := free - lengths[count]) >= 0:
                 count += 1
         if self._options.size and count:
@@ -152,7 +160,7 @@ class Room:
         self._nodes.run([Command(self._claims, (b"HDEL", self._claims, token))])
 
     def _charge(self, token: bytes, keys: Sequence[bytes], lengths: Sequence[int]) -> int:
-        words = [token, b"%d" % (self._options.size or 0), b"%d" % (self._options.ttl_s + LEASE_S)]
+        words = [token, b"%d" % (self._options.size or 0), self._ledger_ttl]
         for key, length in zip(keys, lengths, strict=True):
             words += [key, b"%d" % length]
         count = self._eval(_CHARGE, *words)
@@ -169,6 +177,5 @@ class Room:
             self._eval(_REFUND, *lost)
         return bool(lost)
 
-    def _eval(self, script: bytes, *arguments: bytes) -> Reply:
-        words = (b"EVAL", script, b"2", self._claims, self.ledger, *arguments)
-        return self._nodes.run([Command(self._claims, words)])[0]
+    def _eval(self, lua: bytes, *arguments: bytes) -> Reply:
+        return self._nodes.run([script(lua, [self._claims, self._ledger], *arguments)])[0]

@@ -16,7 +16,7 @@ from kvferry.tiers.interface import ALIGNMENT, Entry, Tier, Usage, Value
 from kvferry.tiers.redis.clearing import Clearing
 from kvferry.tiers.redis.nodes import Nodes, SetupError
 from kvferry.tiers.redis.options import connection_settings, parse_options
-from kvferry.tiers.redis.pipeline import Command
+from kvferry.tiers.redis.pipeline import Command, script
 from kvferry.tiers.redis.replies import Refusal
 from kvferry.tiers.redis.room import DEFAULT_LIMIT_BYTES, LEASE_S, Room
 from kvferry.tiers.settings import ConfigError, format_size
@@ -105,14 +105,14 @@ class RedisTier(Tier):
         lengths = [0] * len(names)
         rest: list[tuple[int, Command]] = []
         # What is left of a damaged value would hit in every lookup, and block a new store.
-        repairs: dict[int, tuple[bytes, ...]] = {}
+        repairs: dict[int, Command] = {}
         for index, reply in enumerate(self._nodes.run(firsts)):
             name, buffer = names[index], buffers[index]
             length, token = _HEAD.unpack(heads[index])
             if not isinstance(reply, int):
-                repairs[index] = (b"EVAL", _DELETE_IF_HEADLESS, b"1", name, _FIRST)
+                repairs[index] = script(_DELETE_IF_HEADLESS, [name], _FIRST)
             elif not length or reply != _HEAD.size + min(length, PIECE_BYTES):
-                repairs[index] = (b"DEL", name)
+                repairs[index] = Command(name, (b"DEL", name))
             elif length <= len(buffer):
                 lengths[index] = length
                 for number, start in enumerate(range(PIECE_BYTES, length, PIECE_BYTES), 1):
@@ -124,9 +124,9 @@ class RedisTier(Tier):
             if reply != len(command.into[0]):
                 lengths[index] = 0
                 if not isinstance(reply, Refusal):
-                    repairs[index] = (b"DEL", command.key)
+                    repairs[index] = Command(command.key, (b"DEL", command.key))
         if not self._attached:
-            self._nodes.run([Command(names[index], words) for index, words in repairs.items()])
+            self._nodes.run(list(repairs.values()))
         return lengths
 
     def write(
@@ -136,9 +136,8 @@ class RedisTier(Tier):
         names, token = self._names(keys), os.urandom(8).hex().encode()
         namespaces = [key.partition("-")[0] for key in keys]
         stagings = [b"%b:%b" % (name, token) for name in names]
-        words, ttls = (b"EVAL", _TOUCH_OR_STAGE, b"2"), (self._ttl, b"%d" % LEASE_S)
-        pairs = zip(names, stagings, strict=True)
-        stored = self._touch([Command(n, (*words, staging, n, *ttls)) for n, staging in pairs])
+        pairs, ttls = zip(stagings, names, strict=True), (self._ttl, b"%d" % LEASE_S)
+        stored = self._touch([script(_TOUCH_OR_STAGE, pair, *ttls) for pair in pairs])
 
         def missing() -> list[int]:
             return [index for index, found in enumerate(stored) if not found]
@@ -173,9 +172,9 @@ class RedisTier(Tier):
         return self._clearing.clear(namespace)
 
     def scan(self) -> Iterator[Entry]:
-        words, wanted = (b"EVAL", _DESCRIBE, b"1"), (_FIRST, b"%d" % (_HEAD.size + ALIGNMENT))
+        wanted = (_FIRST, b"%d" % (_HEAD.size + ALIGNMENT))
         for names in self._clearing.names():
-            replies = self._nodes.run([Command(name, (*words, name, *wanted)) for name in names])
+            replies = self._nodes.run([script(_DESCRIBE, [name], *wanted) for name in names])
             for name, reply in zip(names, replies, strict=True):
                 if isinstance(reply, bytes):
                     num_bytes, ttl_s, first = reply.split(b" ", 2)
@@ -194,11 +193,8 @@ class RedisTier(Tier):
 
     def _touch(self, commands: list[Command]) -> list[bool]:
         """Runs commands that renew values, and says which values exist."""
-        extra = []
-        if commands and self._options.size:  # The ledger must outlive the values that it counts.
-            ledger, ttl = self._room.ledger, b"%d" % (self._options.ttl_s + LEASE_S)
-            extra.append(Command(ledger, (b"EXPIRE", ledger, ttl)))
-        return [reply == 1 for reply in self._nodes.run(commands + extra)[: len(commands)]]
+        replies = self._nodes.run(commands + self._room.renewal()) if commands else []
+        return [reply == 1 for reply in replies[: len(commands)]]
 
     def _store(self, name: bytes, value: Value, length: int, token: bytes) -> Iterator[Command]:
         """Yields commands, of which the last returns 1 if the key now holds a value."""
@@ -212,9 +208,7 @@ class RedisTier(Tier):
             yield Command(name, (b"HSET", staging, field), piece if number else (head, *piece))
             if number + 1 < len(pieces):
                 yield renew
-        yield Command(
-            name, (b"EVAL", _PUBLISH, b"2", staging, name, b"%d" % len(pieces), self._ttl)
-        )
+        yield script(_PUBLISH, [staging, name], b"%d" % len(pieces), self._ttl)
 
     def _check_server(self, url: TierUrl) -> None:
         key = f"{self._root.decode()}{{probe}}:{os.urandom(8).hex()}"
