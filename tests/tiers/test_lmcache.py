@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -83,6 +84,16 @@ def test_a_lost_half_is_a_miss_that_heals(open_tier, tmp_path, kind, num_pages, 
     assert read(tier, [key(1)]) == [b""]
     assert tier.contains([key(1)]) == [False]
     assert round_trip(tier)
+
+
+def test_closing_waits_for_the_file_adapters_threads(open_tier, tmp_path):
+    before = set(threading.enumerate())
+    tier = open_tier(files(tmp_path))
+    loop = tier._reader.adapter._loop
+    loop.call_soon_threadsafe(loop.run_in_executor, None, time.sleep, 0.5)
+    assert tier.contains([key(1)]) == [False]
+    tier.close()
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_garbled_record_is_a_miss_that_heals(open_tier, tmp_path):
@@ -181,7 +192,7 @@ def test_a_full_store_fails_writes_and_still_serves_reads(open_tier, server):
 
 def test_an_adapter_is_replaced_before_its_memory_of_keys_grows(open_tier, server, monkeypatch):
     tier = open_tier(resp(server))
-    monkeypatch.setattr("kvferry.tiers.lmcache._STORES_PER_ADAPTER", 10)
+    monkeypatch.setattr("kvferry.tiers.lmcache_adapter._STORES_PER_ADAPTER", 10)
     for number in range(12):
         assert round_trip(tier, number)
     assert tier._writer.adapter.get_usage().total_bytes_used <= 6 * 5 * ALIGNMENT
@@ -214,6 +225,7 @@ def test_credentials_come_from_the_environment_too(open_tier, server, monkeypatc
         ({"type": "raw_block"}, "cannot use adapter type 'raw_block'"),
         ({"type": " RESP ", "password": "s3cret"}, "host must be"),
         ({"type": "fs", "base_path": f"{__file__}/s3cret", "token": "s3cret"}, "Not a directory"),
+        ({"type": "valkey", "startup_nodes": "127.0.0.1:1", "database_id": 1e999}, "infinity"),
         ({"type": "fs", "serde": {"type": "fp8"}}, "server applies 'serde'"),
         ({"type": "fs_native", "max_capacity_gb": 5}, "server applies 'max_capacity_gb'"),
         ({"type": "plugin", "module_path": "no_such_module", "class_name": "A"}, "no_such_module"),
