@@ -112,16 +112,16 @@ class Connection:
     def _drop(self) -> None:
         adapter, self.adapter = self.adapter, None
         if adapter:
-            adapter.close()
-
-    def close(self) -> None:
-        with self._lock:
             # The `fs` adapter tells its I/O threads to end, but does not wait for them.
-            pool = getattr(getattr(self.adapter, "_loop", None), "_default_executor", None)
-            self._drop()
+            pool = getattr(getattr(adapter, "_loop", None), "_default_executor", None)
+            adapter.close()
             deadline = time.monotonic() + _CLOSE_TIMEOUT_S
             for thread in getattr(pool, "_threads", ()):
                 thread.join(max(0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        with self._lock:
+            self._drop()
 
     @contextmanager
     def held(self) -> Iterator[Self]:
