@@ -1,5 +1,6 @@
 """What an engine tells the scheduler half: the cache's shape, each request, and each step."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ class Request:
     tokens: Tokens
     scope: Future[Scope | None]
     """None if the request's KV cannot be identified. It is then neither loaded nor stored."""
-    may_store: bool = True
+    max_stored_tokens: int = sys.maxsize
     handoff_tokens: int = 0
     """If the prompt passes between engines: where one more chunk ends, which may be short."""
     handoff_wait_s: float | None = None

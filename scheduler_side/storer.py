@@ -90,7 +90,8 @@ class Storer:
 
     def storable(self, tracked: Tracked) -> Prompt | None:
         trusted = tracked.running and not tracked.stale and self._step >= tracked.confirmed_step
-        return self._matcher.prompt(tracked) if trusted and tracked.request.may_store else None
+        may_store = trusted and tracked.request.max_stored_tokens > 0
+        return self._matcher.prompt(tracked) if may_store else None
 
     def store(
         self,
@@ -106,9 +107,10 @@ class Storer:
             return
         visit = visit or self._visits.begin(tracked.request.request_id, prompt)
         # Tokens beyond the hashed ones are drafts or placeholders, and `ends` leaves them out.
-        ends = prompt.ends(start, stop)
+        limit = tracked.request.max_stored_tokens
+        ends = prompt.ends(start, min(stop, limit))
         places = [(g, end, None) for end in ends for g in self._positional_groups]
-        states = [(g, end, b) for g, b, end in boundaries if end in prompt.ends(end - 1, end)]
+        states = [(g, end, b) for g, b, end in boundaries if prompt.ends(end - 1, min(end, limit))]
         held = self._matcher.held(tracked) if self._writes_tiers else {}
         candidates = []
         for group_id, end, block_id in (*places, *states):

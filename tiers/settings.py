@@ -12,8 +12,11 @@ _BYTE_SIZE = TypeAdapter(ByteSize)
 _SIZE_TEXT = re.compile(r"\s*(\d+\s*b?|\d*\.?\d+\s*[kmgtp](i?b|i)?)\s*", re.IGNORECASE)
 
 
-class ConfigError(ValueError):
-    """Start-up cannot go on. The message names the setting and the fix, and holds no secret."""
+class ConfigError(Exception):
+    """Start-up cannot go on. The message names the setting and the fix, and holds no secret.
+
+    It is no ValueError, or pydantic would add the whole config to it, passwords included.
+    """
 
 
 def parse_size(value: object) -> int:

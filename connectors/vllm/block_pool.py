@@ -11,6 +11,13 @@ from vllm.v1.request import Request
 from kvferry.connectors.records import Boundary
 
 
+def make_private(request: Request) -> None:
+    """Keeps the request from sharing KV with any other, in vLLM's own cache too."""
+    # Its later hashes chain from these, or from the salt if it has none yet.
+    request.cache_salt = secrets.token_hex(16)
+    request.block_hashes[:] = [BlockHash(secrets.token_bytes(len(h))) for h in request.block_hashes]
+
+
 class VllmBlockPool:
     def __init__(self, manager: KVCacheManager) -> None:
         self._tables = manager.coordinator
@@ -51,9 +58,5 @@ class VllmBlockPool:
         """Empties vLLM's prefix cache, even of blocks that are in use, now and as they fill."""
         for request in requests:
             if request.num_computed_tokens:
-                # Its later hashes chain from these, or from the salt if it has none yet.
-                request.cache_salt = secrets.token_hex(16)
-                request.block_hashes[:] = [
-                    BlockHash(secrets.token_bytes(len(h))) for h in request.block_hashes
-                ]
+                make_private(request)
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})

@@ -40,6 +40,11 @@ def read_geometry(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -
             "under external_launcher, the ranks' schedulers would disagree about hits",
             "Use --distributed-executor-backend mp",
         )
+    if parallel.enable_fault_tolerance:
+        raise _refuse(
+            "with fault tolerance, vLLM discards failed steps without telling a connector",
+            "Remove --enable-fault-tolerance",
+        )
     # vLLM rebuilds the other groups after a hit, as it does after one in its own cache.
     every_group = cache.global_kv_cache_groups  # A pipeline stage sees only its own layers.
     groups = {g: _read_group(config, every_group[g]) for g in cache.prefix_cacheable_group_ids}

@@ -8,6 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -50,6 +51,13 @@ class KVFerryConnector(SchedulerHooks, WorkerHooks):
             # vLLM reads this after constructing us. Its default fails the request instead.
             engine.kv_load_failure_policy = "recompute"
             logger.info("A failed KV load is recomputed: kv_load_failure_policy is 'recompute'.")
+
+    @classmethod
+    @override
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        """vLLM asks this while it reads its arguments, so a bad setting is refused at once."""
+        Config.from_extra_config(kv_transfer_config.kv_connector_extra_config)
+        return KVCacheAccess.IN_PROCESS
 
     @classmethod
     @override

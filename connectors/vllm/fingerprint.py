@@ -1,6 +1,8 @@
 """Names everything about an engine that shapes its KV bytes. Equal engines share chunks.
 
 A worker adds its rank and the layout of its tensors, and a request adds its hashes and scope.
+A new fact is included only where it departs from the default, or an upgrade would miss on
+everything that is stored.
 """
 
 import hashlib
@@ -10,6 +12,7 @@ import secrets
 from importlib.metadata import version
 from typing import Any
 
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config.utils import normalize_value
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -71,6 +74,8 @@ def describe_kernels(config: VllmConfig) -> str:
         for layer in layers
         if isinstance(layer, AttentionLayerBase)
     }
+    if any("TurboQuant" in name for name, _ in kernels):  # Its 8-bit format changed at SM 8.9.
+        kernels.add(("capability", str(current_platform.get_device_capability())))
     return repr((current_platform.device_name, current_platform.fp8_dtype(), sorted(kernels)))
 
 
@@ -103,6 +108,8 @@ def find_namespace(config: VllmConfig, cache: KVCacheConfig, geometry: Geometry)
             "parallel": _pick(config.parallel_config, _PARALLEL_FIELDS),
             "hashes": [seed, config.num_hash_lookahead_tokens],
         }
+        if envs.VLLM_BATCH_INVARIANT:
+            facts["batch_invariant"] = True
         text = json.dumps(facts, sort_keys=True, default=str)
     except (Unidentified, OSError, TypeError, ValueError) as reason:
         logger.warning("This engine's stored KV is private to it, because %s.", reason)

@@ -1,7 +1,13 @@
 """Reads and writes `kv_transfer_params`. What comes in is client input, and is never trusted."""
 
+import sys
 from typing import Any, NamedTuple
 
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import (
+    get_max_offload_tokens,
+    get_transferred_mrope_position_delta,
+)
 from vllm.v1.request import Request
 
 STORE, LOAD = "kvferry_store", "kvferry_load"
@@ -9,7 +15,7 @@ WAIT, FINGERPRINT = "kvferry_wait_s", "kvferry_fingerprint"
 
 
 class Params(NamedTuple):
-    may_store: bool = True
+    max_stored_tokens: int = sys.maxsize
     may_load: bool = True
     is_prefill: bool = False
     """Whether another engine will decode this prompt."""
@@ -31,14 +37,21 @@ def read_params(request: Request, max_wait_s: float, namespace: str) -> Params:
         wait_s = float(min(wait, max_wait_s))
     num_ignored += wait is not None and wait != wait_s
     is_foreign = wait_s is not None and given.get(FINGERPRINT, namespace) != namespace
+    limit = 0 if given.get(STORE) is False else get_max_offload_tokens(given)
     return Params(
-        may_store=given.get(STORE) is not False,
+        max_stored_tokens=sys.maxsize if limit is None else limit,
         may_load=given.get(LOAD) is not False,
         is_prefill=given.get("do_remote_decode") is True,
         wait_s=wait_s if given.get("do_remote_prefill") is True and not is_foreign else None,
         is_foreign=is_foreign,
         num_ignored=num_ignored,
     )
+
+
+def shifts_positions(config: VllmConfig, request: Request) -> bool:
+    """Whether `mrope_position_delta` changes the request's KV. vLLM's hashes leave it out."""
+    delta = get_transferred_mrope_position_delta(config, request.sampling_params)
+    return bool(delta) and all(item.modality == "prompt_embeds" for item in request.mm_features)
 
 
 def handoff_params(wait_s: float, namespace: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
+from vllm.utils.math_utils import round_up
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
@@ -24,10 +25,15 @@ from vllm.v1.request import Request
 from kvferry.connectors import records
 from kvferry.connectors.config import Config
 from kvferry.connectors.messages import Output, Receipts, Sample
-from kvferry.connectors.vllm.block_pool import VllmBlockPool
+from kvferry.connectors.vllm.block_pool import VllmBlockPool, make_private
 from kvferry.connectors.vllm.events import EventLog
 from kvferry.connectors.vllm.metadata import PlanMetadata, ReportMetadata
-from kvferry.connectors.vllm.request_params import Params, handoff_params, read_params
+from kvferry.connectors.vllm.request_params import (
+    Params,
+    handoff_params,
+    read_params,
+    shifts_positions,
+)
 from kvferry.connectors.vllm.scopes import Scopes
 from kvferry.connectors.vllm.stats import Collector
 from kvferry.connectors.vllm.wiring import Wiring
@@ -57,12 +63,23 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._blocks = VllmBlockPool(kv_cache_manager)
-        self._scopes = Scopes(self._vllm_config)
-        self._requests: dict[str, tuple[Request, Params]] = {}
-        self._max_decode_tokens = 1 + self._vllm_config.num_scheduled_spec_tokens
-        self._is_alone = self._vllm_config.parallel_config.data_parallel_size == 1
-        self._hit_sources: Mapping[int | None, int] = {}
+        config = self._vllm_config
         pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
+        self._scopes = Scopes(config)
+        self._requests: dict[str, tuple[Request, Params]] = {}
+        self._hit_sources: Mapping[int | None, int] = {}
+        self._is_alone = config.parallel_config.data_parallel_size == 1
+        self._max_decode_tokens = 1 + config.num_scheduled_spec_tokens
+        self._max_loading_tokens = config.model_config.max_model_len
+        self._states_lag = False
+        if config.num_scheduled_spec_tokens:
+            # vLLM starts a load only with blocks to spare for a round of drafts. The longest
+            # requests may never leave those, and would hold up the queue for ever.
+            drafts = self._max_decode_tokens + config.num_lookahead_tokens
+            self._max_loading_tokens -= round_up(drafts, geometry.align_tokens)
+            # A drafted token's recurrent state reaches its block only after sampling, which all
+            # but the last pipeline stage hear of several steps late.
+            self._states_lag = config.parallel_config.pipeline_parallel_size > 1
         self._events = EventLog(geometry, pool) if pool.enable_kv_cache_events else None
         writes_tiers = self._kv_transfer_config.is_kv_producer
         self.scheduler, self._directory = self._wiring.scheduler(
@@ -91,6 +108,8 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def on_new_request(self, request: Request) -> None:
+        if shifts_positions(self._vllm_config, request):
+            make_private(request)
         params = read_params(request, self._config.handoff_timeout_s, self.scheduler.namespace)
         if params.is_foreign:
             _warn_of_foreign_handoffs()
@@ -112,7 +131,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
                 request.request_id,
                 request,
                 self._scopes.of(request),
-                params.may_store and hashes_hold,
+                params.max_stored_tokens if hashes_hold else 0,
                 handoff_tokens,
                 params.wait_s,
             )
@@ -123,7 +142,8 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         _, params = self._requests[request.request_id]
-        may_load = params.may_load and not request.skip_reading_external_kv
+        fits = request.num_tokens <= self._max_loading_tokens
+        may_load = fits and params.may_load and not request.skip_reading_external_kv
         # A request that may not load is matched at its very end, where nothing can hit.
         start = num_computed_tokens if may_load else request.num_tokens
         num_tokens = self.scheduler.match(request.request_id, start)
@@ -177,6 +197,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
             records.Boundary(group_id, block_id, end)
             for group_id, block_id, end in offers
             if group_id in geometry.groups
+            and (end < request.num_prompt_tokens or not self._states_lag)
             and 0 < (count := end // geometry.hash_tokens) <= len(hashes)
             and self._blocks.holds(block_id, group_id, hashes[count - 1])
         ]
@@ -202,13 +223,19 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
         _, params = self._requests.pop(request.request_id)
-        states = self._blocks.final_states(request, num_settled_tokens)
+        states = [] if self._states_lag else self._blocks.final_states(request, num_settled_tokens)
         is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens, states)
         wait_s = self._config.handoff_timeout_s if is_writing else 0.0
+        handoff = handoff_params(wait_s, self.scheduler.namespace) if params.is_prefill else None
         # The request's blocks go at once. Pins hold whatever is still being copied.
-        return False, handoff_params(
-            wait_s, self.scheduler.namespace
-        ) if params.is_prefill else None
+        return False, handoff
+
+    @override
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """A MultiConnector calls this instead if any of its children lacks SupportsHMA."""
+        return self.request_finished_all_groups(request, (block_ids,))
 
     @override
     def has_pending_push_work(self) -> bool:

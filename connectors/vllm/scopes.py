@@ -39,6 +39,8 @@ class Scopes:
     def __init__(self, config: VllmConfig) -> None:
         self._started_ns = started_ns(config)
         self._lora_settings = repr([getattr(config.lora_config, f, None) for f in _LORA_FIELDS])
+        if config.lora_config and config.lora_config.enable_embedding_modules:
+            self._lora_settings += "embeddings"
         multimodal = config.model_config.multimodal_config
         # In this mode, media are named by counters that start over in every process.
         self._media_are_numbered = bool(

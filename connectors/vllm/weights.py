@@ -14,6 +14,8 @@ _FILE_FORMATS = {
     *("auto", "hf", "mistral", "pt", "safetensors", "sharded_state"),
     *("fastsafetensors", "instanttensor", "runai_streamer", "runai_streamer_sharded"),
 }
+_OTHER_NAMES = ("consolidated", "model-rank-")
+"""Of Mistral's format and of vLLM's shards, which may lie beside the usual files."""
 
 _weight_digests: dict[str, Future[list[str]]] = {}
 
@@ -62,6 +64,7 @@ def _digest_model(model: ModelConfig, load: LoadConfig, not_after_ns: int) -> st
         source = cached_snapshot(source, revision, load.download_dir)
     directory = Path(source).absolute()
     files = _weight_files(directory)
+    choice = _loaders_choice(load, files)
     # Remote code decides what the weights mean.
     files += directory.glob("*.py") if model.trust_remote_code else ()
     # vLLM hashes raw media, and these say how they become the model's input.
@@ -69,7 +72,17 @@ def _digest_model(model: ModelConfig, load: LoadConfig, not_after_ns: int) -> st
     stamps = stamp_files(files)
     if is_local and last_change_ns(directory, stamps) > not_after_ns:
         raise Unidentified(f"files in {directory} changed after the engine began to start")
-    return digest_files(directory, stamps)
+    return digest_files(directory, stamps) + choice
+
+
+def _loaders_choice(load: LoadConfig, files: list[Path]) -> str:
+    """Says which of the files are the model, unless it is those that the default loader takes."""
+    extra = load.model_loader_extra_config
+    pattern = extra.get("pattern") if isinstance(extra, dict) else None
+    kinds = {(path.suffix, *map(path.name.startswith, _OTHER_NAMES)) for path in files}
+    load_format = str(load.load_format).lower()
+    is_choice = pattern or (len(kinds) > 1 and load_format != "auto")
+    return f"/{load_format}/{pattern}" if is_choice else ""
 
 
 def _weight_files(directory: Path) -> list[Path]:

@@ -125,6 +125,13 @@ def test_a_request_can_opt_out_of_storing_or_of_loading(start, file_url):
     )
 
 
+@pytest.mark.parametrize(("limit", "hit"), [(0, 0), (600, 512), ("600", 1024)])
+def test_vllms_own_limit_on_offloading_is_kept(start, limit, hit):
+    engine = start()
+    engine.ask(prompt(1100), kv_transfer_params={"max_offload_tokens": limit})
+    assert engine.reload(prompt(1100)).num_loaded_tokens == hit
+
+
 @pytest.mark.parametrize(
     "value",
     ["no", [], {"a": 1}, -1, 2**63, 1e300, float("inf"), float("nan"), "9" * 10**6],

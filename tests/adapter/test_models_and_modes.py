@@ -10,7 +10,9 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import config as model_hooks
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
+from kvferry.bench.offline import engine as offline_engine
 from kvferry.bench.offline import setup
+from kvferry.bench.offline.model import StandInModel
 from kvferry.bench.shapes import Layers, Shape
 from kvferry.connectors.vllm.cache import NON_CAUSAL_ARCHITECTURES
 from kvferry.tiers.settings import ConfigError
@@ -158,6 +160,37 @@ def test_other_managers_work_or_are_refused_by_name(start, monkeypatch, manager,
         assert engine.reload(prompt(1030)).num_loaded_tokens == 1024
 
 
+def test_fault_tolerance_is_refused(start, monkeypatch):
+    """vLLM finds that a step has failed only after its KV has been stored."""
+    original = offline_engine.engine_config
+
+    def engine_config(setup):
+        config = original(setup)
+        config.parallel_config.enable_fault_tolerance = True
+        return config
+
+    monkeypatch.setattr(offline_engine, "engine_config", engine_config)
+    with pytest.raises(ConfigError, match="--enable-fault-tolerance"):
+        start()
+
+
+def test_a_prompt_that_leaves_no_room_for_drafts_is_computed(start):
+    """vLLM would hold its load back for ever, and every request behind it."""
+    engine = start(num_blocks=66, num_draft_tokens=16, engine_args={"max_model_len": 1040})
+    engine.ask(prompt(1030))
+    assert engine.reload(prompt(1030)).num_loaded_tokens == 0
+    assert engine.reload(prompt(1000)).num_loaded_tokens == 768
+
+
+@pytest.mark.parametrize(("stages", "hit"), [((), 768), ((3, 3), 448)])
+def test_states_that_early_stages_write_late_are_not_stored(start, monkeypatch, stages, hit):
+    """With drafts, a state reaches its block after sampling, which early stages hear of late."""
+    monkeypatch.setattr(StandInModel, "_check", lambda *_: None)  # It has no drafted states.
+    engine = start(shape=RECURRENT, stage_layers=stages, num_draft_tokens=2)
+    answer = engine.ask(prompt(450), 330).tokens
+    assert engine.reload(prompt(450) + answer).num_loaded_tokens == hit
+
+
 def test_non_causal_attention_is_refused(start):
     with pytest.raises(ConfigError, match="not causal"):
         start(engine_args={"attention_config": {"use_non_causal": True}})
@@ -192,6 +225,13 @@ class TestAdapters:
         assert engine.reload(prompt(600), **b).num_loaded_tokens == 0
         assert engine.reload(prompt(600)).num_loaded_tokens == 0
         assert engine.reload(prompt(600), **a).num_loaded_tokens == 512
+
+    def test_an_engine_that_skips_the_embedding_weights_misses(self, start, tmp_path, file_url):
+        adapter = self.adapter(tmp_path / "a", "A")
+        for applies, hit in ((True, 0), (False, 0), (True, 512)):
+            args = {"enable_lora": True, "enable_lora_embedding_modules": applies}
+            engine = start(kvferry(tiers=[file_url]), engine_args=args)
+            assert engine.ask(prompt(600), **adapter).num_loaded_tokens == hit
 
     def test_a_restart_hits_unless_the_weights_changed(self, start, tmp_path, file_url):
         for weights, hit in (("old", 0), (None, 512), ("new", 0)):

@@ -8,8 +8,10 @@ from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStor
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvferry.bench.offline.setup import Setup, engine_config
+from kvferry.connectors.vllm import plugin
 from kvferry.tiers.settings import ConfigError
-from support.offline import CHUNK_BYTES, kvferry, prompt
+from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
 
 
 def update_weights(engine):
@@ -209,6 +211,19 @@ class TestUnderMultiConnector:
             prompt(300), kv_transfer_params={"do_remote_decode": True}
         )
         assert "kvferry_wait_s" not in result.kv_transfer_params
+
+    def test_requests_end_beside_a_sibling_without_hybrid_support(self, start, multi):
+        engine = start(multi(kvferry()))
+        engine.scheduler.connector._all_support_hma = False
+        engine.ask(prompt(600), 3)
+        engine.assert_idle()
+
+    @pytest.mark.parametrize("is_child", [False, True])
+    def test_a_bad_setting_is_refused_before_the_model_loads(self, multi, tmp_path, is_child):
+        plugin.register()
+        config = kvferry(cpu_sise="1GiB")
+        with pytest.raises(ConfigError, match=r"cpu_sise.*cpu_size"):
+            engine_config(Setup(DENSE, 100, multi(config) if is_child else config, tmp_path))
 
     def test_two_of_kvferry_are_refused(self, start, multi):
         with pytest.raises(ConfigError, match="listed twice"):

@@ -4,17 +4,20 @@ import logging
 import os
 import shutil
 import time
+from contextlib import chdir, closing
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from vllm.lora.request import LoRARequest
 
 from kvferry.connectors import file_digests
 from kvferry.connectors.vllm import fingerprint, weights
 from kvferry.tiers import watch
 from kvferry.tiers.settings import ConfigError
+from kvferry.tiers.url import TierUrl
 from kvferry.worker_side import transfers
 from kvferry.worker_side.tier_channel import staging_bytes
 from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
@@ -113,6 +116,70 @@ class TestKeys:
         start(kvferry(tiers=[file_url])).ask(prompt(600))
         other = start(kvferry(tiers=[file_url]), **change)
         assert (other.ask(prompt(600)).num_loaded_tokens, other.total("failures")) == (0, 0)
+
+    @pytest.mark.skipif(torch.cuda.is_available(), reason="the keys name the platform")
+    def test_the_keys_are_those_of_the_first_release(self, start, file_url, tmp_path):
+        """Otherwise an upgrade would leave everything that is stored out of reach."""
+        (adapter := tmp_path / "adapter").mkdir()
+        (adapter / "adapter_model.safetensors").write_text("A")
+        options = {"directory": tmp_path / "model", "engine_args": {"enable_lora": True}}
+        engine = start(kvferry(tiers=[file_url]), **options)
+        engine.ask(prompt(300))
+        with chdir(tmp_path):  # vLLM hashes the adapter's path.
+            engine.ask(prompt(300), lora_request=LoRARequest("a", 1, "adapter"))
+        with closing(TierUrl.parse(file_url).open()) as tier:
+            assert {entry.key for entry in tier.scan()} == {
+                "cf5a5143ef78ddc6-35403ee5c4949523695b9bb38017f1f1",
+                "cf5a5143ef78ddc6-dd8bcb450a49dc15ffee1b82bad10635",
+            }
+
+    @pytest.mark.parametrize(
+        ("files", "first", "second", "hit"),
+        [
+            ([], ("auto", None), ("safetensors", None), 512),
+            (["other.pt"], ("safetensors", None), ("pt", None), 0),
+            (["consolidated.safetensors"], ("auto", None), ("hf", None), 0),
+            ([], ("sharded_state", "a-{rank}-{part}"), ("sharded_state", "b-{rank}-{part}"), 0),
+        ],
+    )
+    def test_loaders_share_unless_they_may_pick_other_files(
+        self, start, file_url, tmp_path, files, first, second, hit
+    ):
+        (model := tmp_path / "model").mkdir()
+        for name in files:
+            (model / name).write_text(name)
+        for load_format, pattern in (first, second):
+            extra = {"pattern": pattern} if pattern else {}
+            args = {"load_format": load_format, "model_loader_extra_config": extra}
+            engine = start(kvferry(tiers=[file_url]), directory=model, engine_args=args)
+            result = engine.ask(prompt(600))
+        assert result.num_loaded_tokens == hit
+
+    def test_a_batch_invariant_engine_takes_no_other_kv(self, start, file_url, monkeypatch):
+        start(kvferry(tiers=[file_url])).ask(prompt(600))
+        monkeypatch.setattr(fingerprint, "envs", mock.Mock(VLLM_BATCH_INVARIANT=True))
+        assert start(kvferry(tiers=[file_url])).ask(prompt(600)).num_loaded_tokens == 0
+
+    @pytest.mark.parametrize("backend", ["TurboQuantAttentionBackend", "FlashAttentionBackend"])
+    def test_only_turboquant_depends_on_the_gpus_generation(self, monkeypatch, backend):
+        layer = mock.Mock(fingerprint.AttentionLayerBase)
+        layer.get_attn_backend.return_value = type(backend, (), {})
+        config = mock.Mock(**{"compilation_config.static_forward_context": {"layer": layer}})
+        platform = mock.Mock(**{"get_device_capability.side_effect": [(8, 0), (9, 0)]})
+        monkeypatch.setattr(fingerprint, "current_platform", platform)
+        differs = fingerprint.describe_kernels(config) != fingerprint.describe_kernels(config)
+        assert differs == backend.startswith("TurboQuant")
+
+    def test_shifted_positions_reach_no_other_request(self, start, file_url):
+        """On an M-RoPE model, this parameter changes the KV, and vLLM's hashes leave it out."""
+        engine, shifted = start(kvferry(tiers=[file_url])), {"mrope_position_delta": -40}
+        engine.runners[0].weights_version = 1
+        engine.ask(prompt(600), kv_transfer_params=shifted)
+        engine.runners[0].weights_version = 0
+        plain = engine.ask(prompt(600))
+        assert (plain.num_local_tokens, plain.num_loaded_tokens) == (0, 0)
+        assert start(kvferry(tiers=[file_url])).ask(prompt(600)).num_loaded_tokens == 512
+        assert engine.reload(prompt(600), kv_transfer_params=shifted).num_loaded_tokens == 0
 
     def test_kernel_blocks_that_reorder_a_page_miss(self, start, file_url):
         options = {"shape": replace(DENSE, block_tokens=64), "layout": "LBHNC"}

@@ -147,7 +147,9 @@ def test_a_tier_that_cannot_close_keeps_nothing_else_open(make_rig):
 
 
 def test_closing_flushes_and_leaves_nothing(make_rig, device):
-    make_rig(device).worker.close()  # CUDA opens its own files on first use.
+    first = make_rig(device)
+    first.assert_round_trip()  # CUDA opens its own files on first use.
+    first.worker.close()
     before = resources()
     tier = MemoryTier()
     rig = make_rig(device, tiers=[tier], rank=Rank(engine="closing"))
