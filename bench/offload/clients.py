@@ -5,6 +5,7 @@ import select
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,12 +106,15 @@ def lmcache_client(
 
     def caller(submit: Callable[..., int], moves: bool = True) -> Callable[[Pieces], object]:
         def call(pieces: Pieces) -> None:
-            keys = [f"bench{value_bytes}@00000000@0@{number:032x}" for number in pieces]
-            submit(keys, *[list(pieces.values())] * moves)
-            while not (done := native.drain_completions()):
-                select.select([native.event_fd()], [], [])
-            if not done[0][1]:
-                raise RuntimeError(f"LMCache's client failed: {done[0][2]}")
+            # Its Redis client takes one length to a batch, and the last value may be shorter.
+            for _, group in groupby(pieces, lambda number: len(pieces[number])):
+                numbers = list(group)
+                keys = [f"bench{value_bytes}@00000000@0@{number:032x}" for number in numbers]
+                submit(keys, *[[pieces[number] for number in numbers]] * moves)
+                while not (done := native.drain_completions()):
+                    select.select([native.event_fd()], [], [])
+                if not done[0][1]:
+                    raise RuntimeError(f"LMCache's client failed: {done[0][2]}")
 
         return call
 

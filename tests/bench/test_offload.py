@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from kvferry.bench.copy import WrongBytes
 from kvferry.bench.offline.model import WrongKV
-from kvferry.bench.offload import matmul, plot, real
+from kvferry.bench.offload import clients, matmul, plot, real
 from kvferry.bench.offload.compare import DEFAULT_SECTIONS, Comparison
 from kvferry.bench.offload.course import Course
 from kvferry.bench.offload.results import Results
@@ -139,6 +139,17 @@ def test_a_client_that_reads_nothing_is_caught(comparison):
         course.read(client, 8192)
         with pytest.raises(WrongBytes):
             course.read(client._replace(read=lambda pieces: None), 8192)
+
+
+@pytest.mark.slow
+def test_lmcaches_client_takes_a_shorter_last_value(comparison, redis_server):
+    pytest.importorskip("lmcache")
+    with comparison.stack as stack:
+        course = Course(stack, comparison.site, 5 * 4096)
+        client = clients.lmcache_client(stack, redis_server.port, 2, 2 * 4096)
+        course.write(client, 5 * 4096)
+        course.read(client, 5 * 4096)  # Compares the bytes.
+    assert redis_server.client().dbsize() == 3
 
 
 @pytest.mark.parametrize(
