@@ -42,6 +42,7 @@ def _arrivals(rng: random.Random, per_s: float, duration_s: float) -> Iterator[f
 
 
 def _chat(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Conversations behind one system prompt, with long pauses."""
     system = empty.plus(700)
     for time_s in _arrivals(rng, 1, duration_s):
         text, loyalty = system, rng.betavariate(1, 1.5)
@@ -54,6 +55,7 @@ def _chat(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Recor
 
 
 def _agents(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Tool loops whose contexts grow to between 30,000 and 200,000 tokens."""
     tools = [empty.plus(6000) for _ in range(3)]
     for time_s in _arrivals(rng, 0.03, duration_s):
         text, limit = rng.choice(tools), rng.uniform(30_000, 200_000)
@@ -64,6 +66,7 @@ def _agents(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Rec
 
 
 def _documents(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Questions about 600 documents of unequal popularity."""
     documents = [empty.plus(rng.uniform(4000, 50_000)) for _ in range(600)]
     weights = [rank**-0.8 for rank in range(1, len(documents) + 1)]
     for time_s in _arrivals(rng, 1, duration_s):
@@ -72,6 +75,7 @@ def _documents(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[
 
 
 def _scans(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Chat, with bursts of 200 prompts that never return."""
     yield from _chat(rng, empty, duration_s)
     for start_s in _arrivals(rng, 1 / 400, duration_s):
         for step in range(200):
@@ -79,12 +83,14 @@ def _scans(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Reco
 
 
 def _loop(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """300 documents in a fixed rotation."""
     documents = [empty.plus(rng.uniform(5000, 15_000)) for _ in range(300)]
     for time_s in range(int(duration_s)):
         yield documents[time_s % len(documents)].plus(50).ask(time_s)
 
 
 def _twice(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Each prompt returns once, soon."""
     for time_s in _arrivals(rng, 0.7, duration_s):
         text = empty.plus(rng.uniform(4000, 30_000))
         yield text.ask(time_s)
@@ -92,6 +98,7 @@ def _twice(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Reco
 
 
 def _batches(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """Jobs of 20 to 150 prompts, each run one to four times in random order."""
     queue: list[_Text] = []
     for time_s in range(int(duration_s)):
         if not queue:
@@ -101,6 +108,7 @@ def _batches(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Re
 
 
 def _news(rng: random.Random, empty: _Text, duration_s: float) -> Iterator[Record]:
+    """New documents whose popularity fades within minutes."""
     for start_s in _arrivals(rng, 0.2, duration_s):
         story = empty.plus(rng.uniform(2000, 40_000))
         for _ in range(min(200, int(rng.paretovariate(1.1)))):
@@ -121,7 +129,7 @@ WORKLOADS: dict[str, tuple[_Source, ...]] = {
     "switch-loop": (_documents, _loop),
     "change": (_documents, _twice, _agents, _chat),
 }
-"""Each is a series of phases of equal length. docs/eviction.md describes them."""
+"""Each is a series of phases of equal length."""
 
 
 def generate(name: str, seed: int = 0, duration_s: float = 3600) -> list[Record]:

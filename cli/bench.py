@@ -20,15 +20,27 @@ if TYPE_CHECKING:
 
 _Shape = Annotated[
     str,
-    typer.Option(help="8b, 70b-shard, mla, hybrid, small, or a Hugging Face model or config.json."),
+    typer.Option(
+        help="8b, 70b-shard, mla, hybrid, small, or a Hugging Face model's id, directory or "
+        "config.json."
+    ),
 ]
 _Layout = Annotated[str, typer.Option(help="One of vLLM's six KV layouts.")]
 _Scattered = Annotated[
-    bool, typer.Option("--scattered/--contiguous", help="The order of a request's blocks.")
+    bool,
+    typer.Option(
+        "--scattered/--contiguous",
+        help="A request's blocks. They are scattered in an engine that has run for a while.",
+    ),
 ]
 _Scratch = Annotated[
     Path | None,
-    typer.Option(exists=True, file_okay=False, writable=True, help="Default: the temp directory."),
+    typer.Option(
+        exists=True,
+        file_okay=False,
+        writable=True,
+        help="A directory on the disk to measure. Default: the temp directory.",
+    ),
 ]
 _Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw a PNG, SVG or PDF.")]
 
@@ -65,7 +77,7 @@ def bench(
     context: typer.Context,
     kv_transfer_config: Annotated[
         str | None,
-        typer.Option(help="As for `vllm serve`. Default: kvferry, CPU memory and a scratch disk."),
+        typer.Option(help="As for `vllm serve`. Default: kvferry with 2 GiB and a scratch disk."),
     ] = None,
     shape: _Shape = "8b",
     workload: Annotated[
@@ -131,7 +143,7 @@ def compare(
     shape: _Shape = "8b",
     short: Annotated[int, typer.Option(min=256, help="Tokens of the short prompt.")] = 1024,
     long: Annotated[int, typer.Option(max=1 << 18, help="Tokens of the long prompt.")] = 8192,
-    rounds: Annotated[int, typer.Option(min=1, max=100)] = 3,
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="Samples of each figure.")] = 3,
     layout: _Layout = "LBNHC",
     scattered: _Scattered = True,
     scratch: _Scratch = None,

@@ -22,25 +22,34 @@ def sim(
     ],
     capacities: Annotated[
         list[int] | None,
-        typer.Option("--capacity-tokens", min=0, help="May be repeated. Default: a sweep."),
+        typer.Option(
+            "--capacity-tokens",
+            min=0,
+            help="Repeatable. Default: up to seven doublings, to half of the distinct tokens.",
+        ),
     ] = None,
     policy: Annotated[
         str | None,
-        typer.Option(help="learnt, lru or optimum. Default: all three, or learnt with --json."),
+        typer.Option(
+            help="learnt, lru, or optimum, which evicts the block needed last. "
+            "Default: all three, or learnt with --json."
+        ),
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Shows bytes too: a Hugging Face name, directory or config.json."),
+        typer.Option(help="Adds bytes of 16-bit KV: a Hugging Face id, directory or config.json."),
     ] = None,
     token_size: Annotated[
-        str | None, typer.Option(help="The same, from a token's KV size, such as 128KiB.")
+        str | None, typer.Option(help="Adds bytes from a token's KV size, such as 128KiB.")
     ] = None,
     disk_engines: Annotated[
         int,
-        typer.Option(min=0, max=64, help="Replays a disk tier that so many engines share."),
+        typer.Option(
+            min=0, max=64, help="Replays a disk tier that so many engines share, not CPU memory."
+        ),
     ] = 0,
     plot: Annotated[
-        Path | None, typer.Option(help="Where the plot goes. Default: hit-ratio.png, for a table.")
+        Path | None, typer.Option(help="Default: hit-ratio.png, for a table of several sizes.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
