@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 _RECURRENT_SETTINGS = ("mamba", "linear_", "hybrid_", "ssm_", "conv_L_cache", "lru_width")
+_UNEQUAL_SETTINGS = ("global_head_dim", "num_kv_shared_layers", "per_layer_config")
 
 
 class UnknownLayers(LookupError):
@@ -33,6 +34,9 @@ def read_attention(config: Any, known_kinds: Collection[str]) -> Attention:
     # Some hybrids list no layer types.
     if any(name.startswith(_RECURRENT_SETTINGS) for name in vars(config)):
         raise UnknownLayers("recurrent")
+    is_unequal = any(map(vars(config).get, _UNEQUAL_SETTINGS))
+    if is_unequal or getattr(config, "is_heterogeneous", False):
+        raise UnknownLayers("unequal")
     if rank := getattr(config, "kv_lora_rank", None):
         return Attention(1, rank + config.qk_rope_head_dim, True, window, kinds)
     num_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

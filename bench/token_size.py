@@ -31,7 +31,7 @@ def token_bytes(model: str) -> int:
         text_config = SimpleNamespace(**config.get("text_config", config))
         return round(_count_values(text_config) * _VALUE_BYTES)
     except (AttributeError, LookupError, TypeError, ZeroDivisionError):
-        raise ValueError(f"{model!r} is not a model of attention layers only. {_INSTEAD}") from None
+        raise ValueError(f"{model!r} has other than uniform attention layers. {_INSTEAD}") from None
 
 
 def _count_values(config: SimpleNamespace) -> float:

@@ -121,8 +121,11 @@ def test_token_bytes(tmp_path, config, expected):
     assert token_bytes(str(path)) == expected
 
 
-@pytest.mark.parametrize("setting", ["mamba_d_state", "lru_width", "conv_L_cache"])
-def test_recurrent_layers_are_not_guessed_at(tmp_path, setting):
+@pytest.mark.parametrize(
+    "setting",
+    ["mamba_d_state", "lru_width", "conv_L_cache", "global_head_dim", "num_kv_shared_layers"],
+)
+def test_recurrent_and_unequal_layers_are_not_guessed_at(tmp_path, setting):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {setting: 16}))
     with pytest.raises(ValueError, match="--token-size"):
         token_bytes(str(tmp_path))

@@ -164,6 +164,8 @@ def test_a_demoted_primary_is_an_outage(server):
         server.client().replicaof("127.0.0.1", primary.port)
         with pytest.raises(ConnectionError, match="READONLY"):
             store(tier, 1)
+        with pytest.raises(ConnectionError, match="READONLY"):
+            tier.clear()
         server.client().replicaof("NO", "ONE")
     assert store(tier, 1) == [True]
 

@@ -54,6 +54,8 @@ class Clearing:
     def clear(self, namespace: str | None) -> int:
         if namespace is not None and not re.fullmatch(KEY_PATTERN, f"{namespace}-{0:032}"):
             raise ValueError(f"{namespace!r} is not a namespace")
+        # A replica refuses this, even while it has none of the primary's values to delete.
+        self._nodes.run([Command(self._marks, (b"DEL", self._marks + b":none"))])
         mark, count = script(_MARK, [self._marks], (namespace or "all").encode()), 0
         for _ in range(2):  # A full server takes the mark only once the values have gone.
             is_marked = self._nodes.run([mark]) == [1]
