@@ -48,8 +48,10 @@ def read_params(request: Request, max_wait_s: float, namespace: str) -> Params:
     )
 
 
-def shifts_positions(config: VllmConfig, request: Request) -> bool:
-    """Whether `mrope_position_delta` changes the request's KV. vLLM's hashes leave it out."""
+def may_shift_positions(config: VllmConfig, request: Request) -> bool:
+    """Whether `mrope_position_delta` can change the request's KV. vLLM's hashes leave it out."""
+    if request.resumable and config.model_config.uses_mrope:
+        return True  # Any later turn may bring one, and vLLM tells a connector of none.
     delta = get_transferred_mrope_position_delta(config, request.sampling_params)
     return bool(delta) and all(item.modality == "prompt_embeds" for item in request.mm_features)
 

@@ -31,8 +31,8 @@ from kvferry.connectors.vllm.metadata import PlanMetadata, ReportMetadata
 from kvferry.connectors.vllm.request_params import (
     Params,
     handoff_params,
+    may_shift_positions,
     read_params,
-    shifts_positions,
 )
 from kvferry.connectors.vllm.scopes import Scopes
 from kvferry.connectors.vllm.stats import Collector
@@ -108,7 +108,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def on_new_request(self, request: Request) -> None:
-        if shifts_positions(self._vllm_config, request):
+        if is_private := may_shift_positions(self._vllm_config, request):
             make_private(request)
         params = read_params(request, self._config.handoff_timeout_s, self.scheduler.namespace)
         if params.is_foreign:
@@ -131,7 +131,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
                 request.request_id,
                 request,
                 self._scopes.of(request),
-                params.max_stored_tokens if hashes_hold else 0,
+                params.max_stored_tokens if hashes_hold and not is_private else 0,
                 handoff_tokens,
                 params.wait_s,
             )

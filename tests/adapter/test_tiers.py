@@ -12,6 +12,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
 
 from kvferry.connectors import file_digests
 from kvferry.connectors.vllm import fingerprint, weights
@@ -180,6 +181,23 @@ class TestKeys:
         assert (plain.num_local_tokens, plain.num_loaded_tokens) == (0, 0)
         assert start(kvferry(tiers=[file_url])).ask(prompt(600)).num_loaded_tokens == 512
         assert engine.reload(prompt(600), kv_transfer_params=shifted).num_loaded_tokens == 0
+        assert engine.gauges["used_bytes", "cpu"] == 2 * CHUNK_BYTES
+
+    @pytest.mark.parametrize(
+        ("uses_mrope", "lookahead", "local", "hit"),
+        [(False, 0, 512, 512), (True, 0, 0, 0), (False, 1, None, 0)],
+    )
+    def test_a_streaming_session_is_stored_only_if_no_later_turn_can_belie_its_hashes(
+        self, start, monkeypatch, uses_mrope, lookahead, local, hit
+    ):
+        engine = start(num_draft_tokens=lookahead, hash_lookahead_tokens=lookahead)
+        monkeypatch.setattr(type(engine.config.model_config), "uses_mrope", uses_mrope)
+        session = engine.add(prompt(520), resumable=True)
+        engine.run()
+        engine.scheduler.finish_requests(session.request_id, RequestStatus.FINISHED_ABORTED)
+        plain = engine.ask(prompt(520), kv_transfer_params={"kvferry_store": False})
+        assert local in (None, plain.num_local_tokens)
+        assert engine.reload(prompt(520)).num_loaded_tokens == hit
 
     def test_kernel_blocks_that_reorder_a_page_miss(self, start, file_url):
         options = {"shape": replace(DENSE, block_tokens=64), "layout": "LBHNC"}

@@ -342,7 +342,7 @@ def main(
     requests: int = 1_000_000,
     first_seed: int = 0,
     requests_per_seed: int = 2000,
-    jobs: int = 2 * len(os.sched_getaffinity(0)),  # A seed spends part of its time in stalls.
+    jobs: int = len(os.sched_getaffinity(0)),
 ):
     logging.disable(logging.WARNING)  # Every planted fault is logged.
     lane.logger.addFilter(lambda record: "planted" not in str(record.exc_info))
