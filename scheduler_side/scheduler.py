@@ -108,18 +108,17 @@ class Scheduler(SchedulerHalf):
         self._may_block = step.may_block
         self._costs.watch_prefills()
         requests = self._requests
-        self._storer.plan(step, [self._start(requests[request_id]) for request_id in step.started])
-        for request_id, boundaries in step.boundaries.items():
-            self._storer.store(requests[request_id], 0, 0, boundaries)
+        for request_id in step.started:
+            self._start(requests[request_id])
         plan, self._plan = self._plan, Plan()
-        plan.namespace, plan.stores = self._matcher.namespace, self._storer.take_stores()
+        plan.namespace, plan.stores = self._matcher.namespace, self._storer.plan(step, requests)
         if plan.stores:
             self._tier_order.note_writes(plan.stores)
         if step.may_block and not step.scheduled_tokens and self.ledger.num_receives:
             plan.is_idle = not any(tracked.running for tracked in requests.values())
         return plan
 
-    def _start(self, tracked: Tracked) -> Tracked:
+    def _start(self, tracked: Tracked) -> None:
         tracked.running = True
         tokens = tracked.request.tokens
         num_to_compute = tokens.num_tokens - tracked.num_local_tokens - tracked.num_loaded_tokens
@@ -132,7 +131,6 @@ class Scheduler(SchedulerHalf):
         if num_tokens := tokens.num_tokens - tracked.num_local_tokens:
             for tier in (None, *self._tiers.usable()):
                 self.samples.append(Sample("lookup_tokens", tier, num_tokens))
-        return tracked
 
     @override
     def finish_request(
@@ -190,8 +188,7 @@ class Scheduler(SchedulerHalf):
 
     @override
     def release_blocks(self) -> None:
-        for store in reversed(self._storer.take_stores()):
-            self.ledger.withdraw_send(store.store_id)
+        self._storer.withdraw()
         self._tier_order.send_written()
         self._plan.fence |= self.ledger.release_blocks()
 

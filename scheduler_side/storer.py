@@ -5,7 +5,7 @@ running at a reset stores nothing until it starts over. Between chunks, it is no
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvferry.connectors.messages import FileStamp, Store
 from kvferry.connectors.records import Boundary, Geometry, Step
@@ -43,12 +43,13 @@ class Storer:
         self._decoded: list[tuple[Tracked, Transfer]] = []
         self._stores: list[Store] = []
 
-    def plan(self, step: Step, started: Sequence[Tracked]) -> None:
-        """Stores the chunks that the step completes."""
+    def plan(self, step: Step, requests: Mapping[str, Tracked]) -> list[Store]:
+        """Stores what the step completes. Returns all stores that were opened since the last."""
         self._step += 1
         if step.unconfirmed_steps:
             self._confirmed_step = self._step + step.unconfirmed_steps
-        for tracked in started:
+        for request_id in step.started:
+            tracked = requests[request_id]
             self.drop(tracked)  # A streaming session starts once for each turn.
             tracked.offered_tokens = tracked.due_tokens = 0
             tracked.confirmed_step = self._confirmed_step
@@ -61,10 +62,15 @@ class Storer:
             chunks = [chunk for _, part in parts for chunk in part.chunks]
             entries = [entry for _, part in parts for entry in part.entries]
             self._send(Transfer(chunks, entries), [tracked for tracked, _ in parts], ())
-
-    def take_stores(self) -> list[Store]:
+        for request_id, boundaries in step.boundaries.items():
+            self.store(requests[request_id], 0, 0, boundaries)
         stores, self._stores = self._stores, []
         return stores
+
+    def withdraw(self) -> None:
+        """Closes the sends that no plan has carried yet."""
+        while self._stores:
+            self._ledger.withdraw_send(self._stores.pop().store_id)
 
     def drop(self, tracked: Tracked) -> None:
         """The request is no longer looked at."""
