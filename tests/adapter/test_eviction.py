@@ -54,6 +54,7 @@ def test_a_preempted_request_is_not_taken_for_one_that_came_back(start, monkeypa
     assert len(visits) == 2
 
 
+@pytest.mark.slow
 def test_a_recorded_trace_predicts_the_engine(start, tmp_path):
     path = tmp_path / "trace.jsonl"
     engine = start(kvferry(trace_file=str(path)))

@@ -33,6 +33,7 @@ def pair(start, file_url):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_the_decoder_computes_at_most_one_block(start, pair, shape):
     prefiller, decoder = pair(SHAPES[shape])
     alone, size = start(shape=SHAPES[shape]), SHAPES[shape].block_tokens

@@ -106,6 +106,7 @@ def test_sleep_straight_after_a_request(start, reset_connector):
 
 
 @pytest.mark.parametrize("first_seed", [1, 2], ids=["old prompt first", "new prompt first"])
+@pytest.mark.slow
 def test_a_clear_empties_every_tier_and_the_engines_still_share(
     start, file_url, redis_url, first_seed
 ):

@@ -167,6 +167,7 @@ def test_a_timeout_resumes_the_engine(engine):
     assert (server.paused, server.posts) == (False, [PAUSE, "/resume"])
 
 
+@pytest.mark.slow
 def test_a_resume_never_overtakes_its_pause(engine):
     server = engine(busy=True)
     server.admitted.clear()

@@ -46,16 +46,19 @@ def test_learns_whichever_kind_comes_back(returning, other):
     assert bonus(policy, names, returning) > 0 > bonus(policy, names, other)
 
 
+@pytest.mark.slow
 def test_a_change_of_traffic_ends_the_old_bonuses():
     records = generate("switch", seed=3, duration_s=2000)
     assert hit_ratio(records, 2_000_000, "learnt") > hit_ratio(records, 2_000_000, "lru") - 0.01
 
 
+@pytest.mark.slow
 def test_a_small_gain_is_not_worth_the_risk_of_a_change():
     records = generate("switch-loop", seed=3, duration_s=2000)
     assert hit_ratio(records, 4_000_000, "learnt") > hit_ratio(records, 4_000_000, "lru") - 0.01
 
 
+@pytest.mark.slow
 def test_unlearns():
     policy, names = Learnt(), count()
     teach(policy, names, 4, 8)

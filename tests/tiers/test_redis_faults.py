@@ -306,6 +306,7 @@ def test_size_is_regained_from_deleted_and_expired_values(server):
     assert store(tier, 4, 5) == [True, False]
 
 
+@pytest.mark.slow
 def test_a_long_ledger_is_checked_to_its_end(server):
     tier, page = open_tier(server, f"size={2000 * 4096}"), value(0)[:1]
     assert all(tier.write([key(n) for n in range(2000)], [page] * 2000))
