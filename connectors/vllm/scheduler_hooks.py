@@ -28,6 +28,7 @@ from kvferry.connectors.messages import Output, Receipts, Sample
 from kvferry.connectors.vllm.block_pool import VllmBlockPool, make_private
 from kvferry.connectors.vllm.events import EventLog
 from kvferry.connectors.vllm.metadata import PlanMetadata, ReportMetadata
+from kvferry.connectors.vllm.recomputes import Recomputes
 from kvferry.connectors.vllm.request_params import (
     Params,
     handoff_params,
@@ -67,6 +68,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
         self._scopes = Scopes(config)
         self._requests: dict[str, tuple[Request, Params]] = {}
+        self._recomputes = Recomputes()
         self._hit_sources: Mapping[int | None, int] = {}
         self._is_alone = config.parallel_config.data_parallel_size == 1
         self._max_decode_tokens = 1 + config.num_scheduled_spec_tokens
@@ -141,6 +143,8 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        if not self._recomputes.take_turn(request):
+            return None, False
         _, params = self._requests[request.request_id]
         fits = request.num_tokens <= self._max_loading_tokens
         may_load = fits and params.may_load and not request.skip_reading_external_kv
@@ -153,6 +157,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
+        self._recomputes.discard(request.request_id)
         if num_external_tokens:
             self._hit_sources = self.scheduler.start_load(request.request_id, num_external_tokens)
 
@@ -168,6 +173,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        self._recomputes.end_step()
         step = records.Step(
             [request.req_id for request in scheduler_output.scheduled_new_reqs],
             self._computed_tokens,
@@ -209,6 +215,8 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
             metadata or connector_output.finished_recving or connector_output.invalid_block_ids
         ):
             return
+        for request_id in self._requests.keys() & connector_output.failed_recving:
+            self._recomputes.add(request_id)
         receipts = Receipts(
             connector_output.finished_recving or frozenset(), connector_output.failed_recving
         )
@@ -223,6 +231,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
         _, params = self._requests.pop(request.request_id)
+        self._recomputes.discard(request.request_id)
         states = [] if self._states_lag else self._blocks.final_states(request, num_settled_tokens)
         is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens, states)
         wait_s = self._config.handoff_timeout_s if is_writing else 0.0

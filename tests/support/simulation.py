@@ -214,6 +214,7 @@ class Simulation:
                 "max_num_seqs": 32,
                 "max_num_batched_tokens": choose([70, 1024]),
                 "enable_prefix_caching": is_recurrent or choose([True, True, False]),
+                "scheduling_policy": choose(["fcfs", "fcfs", "priority"]),
             },
         }
 
@@ -229,7 +230,10 @@ class Simulation:
         self._add(engine, tokens, max_tokens, params)
 
     def _add(self, engine, tokens, max_tokens, params):
-        self.live.append((engine, engine.add(tokens, max_tokens, params), tokens, max_tokens))
+        has_priorities = engine.config.scheduler_config.policy == "priority"
+        priority = self.random.randrange(3) if has_priorities else 0
+        result = engine.add(tokens, max_tokens, params, priority=priority)
+        self.live.append((engine, result, tokens, max_tokens))
         self.counts["requests"] += 1
 
     def _collect(self):
