@@ -27,8 +27,8 @@ from kvferry.connectors.config import Config
 from kvferry.connectors.messages import Output, Receipts, Sample
 from kvferry.connectors.vllm.block_pool import VllmBlockPool, make_private
 from kvferry.connectors.vllm.events import EventLog
+from kvferry.connectors.vllm.jams import Jams
 from kvferry.connectors.vllm.metadata import PlanMetadata, ReportMetadata
-from kvferry.connectors.vllm.recomputes import Recomputes
 from kvferry.connectors.vllm.request_params import (
     Params,
     handoff_params,
@@ -68,7 +68,6 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         pool, geometry = kv_cache_manager.block_pool, self._wiring.geometry
         self._scopes = Scopes(config)
         self._requests: dict[str, tuple[Request, Params]] = {}
-        self._recomputes = Recomputes()
         self._hit_sources: Mapping[int | None, int] = {}
         self._is_alone = config.parallel_config.data_parallel_size == 1
         self._max_decode_tokens = 1 + config.num_scheduled_spec_tokens
@@ -89,7 +88,11 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         )
         self._open.append(self._directory)
         self._collector = Collector(self.scheduler, self._directory, self._wiring.slot_bytes)
+        self._jams = Jams(kv_cache_manager, self.scheduler.ledger, self._live_requests)
         self._release_blocks_before_resets(kv_cache_manager)
+
+    def _live_requests(self) -> Iterable[Request]:
+        return (request for request, _ in self._requests.values())
 
     def _release_blocks_before_resets(self, manager: KVCacheManager) -> None:
         """vLLM's prefix cache reset fails while a block is pinned, and has no hook for that.
@@ -143,10 +146,10 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if not self._recomputes.take_turn(request):
+        if request in self._jams.standing_aside:
             return None, False
         _, params = self._requests[request.request_id]
-        fits = request.num_tokens <= self._max_loading_tokens
+        fits = request.num_tokens <= self._max_loading_tokens and not self._jams.standing_aside
         may_load = fits and params.may_load and not request.skip_reading_external_kv
         # A request that may not load is matched at its very end, where nothing can hit.
         start = num_computed_tokens if may_load else request.num_tokens
@@ -157,7 +160,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._recomputes.discard(request.request_id)
+        self._jams.discard(request)
         if num_external_tokens:
             self._hit_sources = self.scheduler.start_load(request.request_id, num_external_tokens)
 
@@ -173,7 +176,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
-        self._recomputes.end_step()
+        self._jams.end_step()
         step = records.Step(
             [request.req_id for request in scheduler_output.scheduled_new_reqs],
             self._computed_tokens,
@@ -215,11 +218,11 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
             metadata or connector_output.finished_recving or connector_output.invalid_block_ids
         ):
             return
-        for request_id in self._requests.keys() & connector_output.failed_recving:
-            self._recomputes.add(request_id)
         receipts = Receipts(
             connector_output.finished_recving or frozenset(), connector_output.failed_recving
         )
+        for request_id in self._requests.keys() & receipts.finished:
+            self._jams.load_ended(self._requests[request_id][0])
         report = metadata.report if metadata else None
         self.scheduler.update_connector_output(
             Output(receipts, connector_output.invalid_block_ids, report)
@@ -231,7 +234,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         num_settled_tokens = request.num_computed_tokens - request.num_in_flight_tokens
         _, params = self._requests.pop(request.request_id)
-        self._recomputes.discard(request.request_id)
+        self._jams.discard(request)
         states = [] if self._states_lag else self._blocks.final_states(request, num_settled_tokens)
         is_writing = self.scheduler.finish_request(request.request_id, num_settled_tokens, states)
         wait_s = self._config.handoff_timeout_s if is_writing else 0.0
@@ -262,7 +265,7 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
         self.scheduler.reset()
         self._scopes.reset()
         # vLLM calls this even if its own reset failed. Its old blocks must not be stored anew.
-        self._blocks.forget_contents(request for request, _ in self._requests.values())
+        self._blocks.forget_contents(self._live_requests())
         if self._config.tiers:
             logger.warning(
                 "After a connector reset, stored KV is private until the engine restarts."

@@ -212,7 +212,7 @@ class Simulation:
                 "tensor_parallel_size": num_ranks,
                 "max_model_len": MAX_TOKENS,
                 "max_num_seqs": 32,
-                "max_num_batched_tokens": choose([70, 1024]),
+                "max_num_batched_tokens": choose([32, 70, 1024, 1024]),
                 "enable_prefix_caching": is_recurrent or choose([True, True, False]),
                 "scheduling_policy": choose(["fcfs", "fcfs", "priority"]),
             },
