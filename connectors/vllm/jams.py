@@ -31,8 +31,8 @@ class Jams:
         self._manager, self._ledger, self._requests = manager, ledger, requests
         self._loaded: set[Request] = set()
         self._num_stalled_steps = 0
-        self.standing_aside: set[Request] = set()
-        """These are told to wait in this step. While there are any, no load is offered."""
+        self._is_standing_aside = False
+        self._true_flags: dict[Request, bool] = {}
 
     def load_ended(self, request: Request) -> None:
         self._loaded.add(request)
@@ -41,21 +41,28 @@ class Jams:
         """The request has started or ended."""
         self._loaded.discard(request)
 
+    def must_wait(self, request: Request) -> bool:
+        """Called first in each match. It may also forbid the request's load, for this step."""
+        if not self._is_standing_aside:
+            return False
+        self._true_flags.setdefault(request, request.has_failed_kv_load)
+        # While this is set, vLLM discards every connector's answer, be it a hit or "wait".
+        request.has_failed_kv_load = request not in self._loaded
+        return request in self._loaded
+
     def end_step(self) -> None:
-        while self.standing_aside:
-            self.standing_aside.pop().has_failed_kv_load = True
+        self._is_standing_aside = False
+        while self._true_flags:
+            request, flag = self._true_flags.popitem()
+            request.has_failed_kv_load = flag
         self._num_stalled_steps = self._num_stalled_steps + 1 if self._is_stalled() else 0
         if self._num_stalled_steps < _PATIENCE_STEPS:
             return
         tables = self._manager.coordinator
         if holders := [r for r in self._loaded if any(tables.get_blocks(r.request_id))]:
             self._give_up(max(holders))
-            return
-        self._num_stalled_steps = 0
-        self.standing_aside.update(self._loaded)
-        for request in self._loaded:
-            # While this is set, vLLM discards a connector's answer, even "wait".
-            request.has_failed_kv_load = False
+        else:
+            self._is_standing_aside, self._num_stalled_steps = True, 0
 
     def _is_stalled(self) -> bool:
         """Whether a loaded request waits, although nothing runs and no copy holds a block."""
@@ -68,4 +75,4 @@ class Jams:
         """Does what vLLM does after a failed load."""
         request.num_computed_tokens, request.has_failed_kv_load = 0, True
         self._manager.free(request)
-        logger.warning("GPU blocks ran out with nothing running, so a loaded prompt is recomputed.")
+        logger.warning("A loaded prompt could not start on an idle engine, and is recomputed.")

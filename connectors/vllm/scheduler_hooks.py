@@ -146,10 +146,10 @@ class SchedulerHooks(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if request in self._jams.standing_aside:
+        if self._jams.must_wait(request):
             return None, False
         _, params = self._requests[request.request_id]
-        fits = request.num_tokens <= self._max_loading_tokens and not self._jams.standing_aside
+        fits = request.num_tokens <= self._max_loading_tokens
         may_load = fits and params.may_load and not request.skip_reading_external_kv
         # A request that may not load is matched at its very end, where nothing can hit.
         start = num_computed_tokens if may_load else request.num_tokens

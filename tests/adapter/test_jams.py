@@ -92,7 +92,21 @@ def test_a_session_ahead_of_a_load_gets_its_turn(warm):
     assert [loaded.tokens] == answers
 
 
-def test_a_session_behind_a_failed_load_gets_its_turn_and_so_does_a_later_hit(warm, tmp_path):
+def offer_as_a_sibling(connector, request_id):
+    """A MultiConnector passes on another child's hit wherever kvferry has none."""
+    match = connector.get_num_new_matched_tokens
+
+    def offer(request, num_tokens):
+        answer = match(request, num_tokens)
+        return (1024, True) if request.request_id == request_id and answer[0] == 0 else answer
+
+    connector.get_num_new_matched_tokens = offer
+
+
+@pytest.mark.parametrize("has_sibling", [False, True])
+def test_a_session_behind_a_failed_load_gets_its_turn_and_so_does_a_later_hit(
+    warm, tmp_path, has_sibling
+):
     config = kvferry(tiers=[f"file://{tmp_path}/kv"])
     by_priority = {"scheduling_policy": "priority"}
     options = WINDOWED | {"transfer_config": config, "engine_args": by_priority}
@@ -100,6 +114,8 @@ def test_a_session_behind_a_failed_load_gets_its_turn_and_so_does_a_later_hit(wa
     send = open_session(engine, 300, priority=2)
     [failed] = add_loads(engine, FIRST, failing=True, priority=1)
     urgent = engine.add(SECOND, priority=0)
+    if has_sibling:
+        offer_as_a_sibling(engine.scheduler.connector, urgent.request_id)
     close_session(engine, send(10))
     assert [failed.tokens, urgent.tokens] == answers
     assert failed.num_loaded_tokens == 0
