@@ -1,10 +1,13 @@
 import os
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+# Where scripts/install-redis leaves its servers. The benchmarks look on the PATH alone.
+os.environ["PATH"] = f"{Path(__file__).parents[1] / '.tools/bin'}{os.pathsep}{os.environ['PATH']}"
 
 if find_spec("vllm"):
     import kvferry.bench.offline  # noqa: F401  It picks vLLM's platform, so it comes first.
