@@ -8,6 +8,8 @@ import pytest
 from kvferry.bench.shapes import Layers, Shape
 from support.offline import DENSE, kvferry, prompt
 
+pytestmark = pytest.mark.slow
+
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
 SHAPES = {
     "dense": DENSE,
@@ -33,7 +35,6 @@ def pair(start, file_url):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.slow
 def test_the_decoder_computes_at_most_one_block(start, pair, shape):
     prefiller, decoder = pair(SHAPES[shape])
     alone, size = start(shape=SHAPES[shape]), SHAPES[shape].block_tokens
@@ -96,7 +97,6 @@ def test_an_abort_on_either_side_at_any_step_frees_everything(pair):
             engine.assert_idle()
 
 
-@pytest.mark.slow
 def test_a_thousand_abandoned_hand_offs_hold_no_block(pair):
     prefiller, decoder = pair()
     results = [prefiller.add(prompt(300, seed), 1, PREFILL) for seed in range(1000)]

@@ -11,6 +11,8 @@ from kvferry.bench.shapes import Layers, Shape
 from kvferry.connectors.messages import Receipts
 from support.offline import kvferry, prompt
 
+pytestmark = pytest.mark.slow
+
 FULL = Layers(1, 2, 8)
 # A prompt of 1,030 tokens takes 67 blocks to load, and 130 to compute in one step.
 WINDOWED = {"shape": Shape((FULL, replace(FULL, window_tokens=32))), "num_blocks": 140}

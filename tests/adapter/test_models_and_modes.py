@@ -18,6 +18,8 @@ from kvferry.connectors.vllm.cache import NON_CAUSAL_ARCHITECTURES
 from kvferry.tiers.settings import ConfigError
 from support.offline import CHUNK_BYTES, DENSE, kvferry, prompt
 
+pytestmark = pytest.mark.slow
+
 FULL = Layers(2, 2, 8)
 SHORT_WINDOW = Shape((FULL, replace(FULL, window_tokens=128)))
 LONG_WINDOW = Shape((FULL, replace(FULL, count=4, window_tokens=600)))
@@ -196,7 +198,6 @@ def test_non_causal_attention_is_refused(start):
         start(engine_args={"attention_config": {"use_non_causal": True}})
 
 
-@pytest.mark.slow
 def test_every_model_for_which_vllm_forbids_prefix_caching_is_refused():
     forbidden = {
         architecture

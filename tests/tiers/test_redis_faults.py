@@ -16,6 +16,8 @@ from kvferry.tiers.url import TierUrl
 from support.redis_server import RedisCluster, RedisServer, wait_until
 from support.tier_contract import key, read, value
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 BIG = value(0, 511)  # 2 MiB, in five pieces.
 BIG_BYTES = b"".join(BIG)
@@ -135,7 +137,6 @@ def test_a_fault_within_a_value_raises_and_leaves_no_stale_reply(
     assert store(tier, 1) + load(tier, 1) == [True, True]
 
 
-@pytest.mark.slow
 def test_restarts_under_traffic_give_only_misses_and_errors(server):
     tier, stop, hits = open_tier(server), threading.Event(), []
 
@@ -306,7 +307,6 @@ def test_size_is_regained_from_deleted_and_expired_values(server):
     assert store(tier, 4, 5) == [True, False]
 
 
-@pytest.mark.slow
 def test_a_long_ledger_is_checked_to_its_end(server):
     tier, page = open_tier(server, f"size={2000 * 4096}"), value(0)[:1]
     assert all(tier.write([key(n) for n in range(2000)], [page] * 2000))
@@ -314,7 +314,6 @@ def test_a_long_ledger_is_checked_to_its_end(server):
     assert sum(tier.write([key(-n)], [page])[0] for n in range(1, 40)) == 20
 
 
-@pytest.mark.slow
 def test_each_cluster_node_stops_short_of_its_own_maxmemory():
     with RedisCluster("--maxmemory", 64 * MIB) as cluster:
         cluster.nodes[1].client().config_set("maxmemory", 24 * MIB)
@@ -325,7 +324,6 @@ def test_each_cluster_node_stops_short_of_its_own_maxmemory():
             assert "errorstat_OOM" not in node.client().info("errorstats")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("endpoint", ["ip", "unknown-endpoint"])
 def test_values_hit_throughout_a_reshard(endpoint):
     with RedisCluster("--cluster-preferred-endpoint-type", endpoint) as cluster:
@@ -348,7 +346,6 @@ def test_values_hit_throughout_a_reshard(endpoint):
         assert target.client().dbsize() == 1
 
 
-@pytest.mark.slow
 def test_a_failover_of_the_node_in_the_url_keeps_the_values():
     with RedisCluster("--repl-diskless-sync-delay", 0) as cluster:
         seed, replica = cluster.nodes[0], cluster.add_node()
